@@ -1,0 +1,1 @@
+"""Neural contextual bandits, built around PlugTS."""

@@ -1,0 +1,72 @@
+"""Writing files so that a crash or a full disk never leaves half of one."""
+
+import itertools
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from lightning_bandits.errors import BanditError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` only if the block succeeds."""
+    scratch = path.with_name(f".{os.getpid()}-{threading.get_ident()}-{path.name}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    except OSError as error:
+        raise BanditError(f"Cannot write {path}: {error.strerror or error}.") from error
+    finally:
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def claim_folder(wanted: Path | None, name: str) -> Path:
+    """Create a results folder that no earlier run has written to, and prove that it is writable.
+
+    That is `wanted` if it is new or empty, else `wanted-2`, `wanted-3` and so on. With no wish it is
+    `runs/<name>-<time>`.
+    """
+    stem = "".join(letter if letter.isalnum() else "-" for letter in name)
+    base = wanted or Path("runs") / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    if base.name in ("", ".."):
+        base = base.resolve() / stem
+    for attempt in itertools.count(1):
+        folder = base if attempt == 1 else base.with_name(f"{base.name}-{attempt}")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if not any(folder.iterdir()):
+                # Exclusive creation settles a race between two runs that start together.
+                with suppress(FileExistsError):
+                    (folder / ".lightning-bandits").touch(exist_ok=False)
+                    break
+        except OSError as error:
+            raise BanditError(
+                f"Cannot write to the output folder {folder}: {error.strerror}. Choose another --output_dir."
+            ) from error
+    return folder
+
+
+def cache_folder() -> Path:
+    """Where downloads and parsed logs are kept."""
+    if chosen := os.environ.get("LIGHTNING_BANDITS_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning-bandits"
