@@ -1,0 +1,186 @@
+"""Reading a column's cells, typed or text, as categories, numbers, clicks or dates.
+
+Each reader gives NaN for a cell it cannot read, and `is_missing` says which of those were meant to be empty.
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pandas.api.types import is_bool_dtype, is_datetime64_any_dtype, is_numeric_dtype
+
+from lightning_bandits.errors import BanditError, suggestion
+
+MISSING = frozenset(
+    ["", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "none", "<na>", "\\n", "-", "--", "–", "—", "."]
+    + [f"#{error}" for error in ("n/a", "div/0!", "value!", "ref!", "num!", "name?", "null!")]
+)
+"""How an absent value is written, in lower case."""
+
+_CLICKS = dict.fromkeys(["true", "t", "yes", "y"], 1.0) | dict.fromkeys(["false", "f", "no", "n"], 0.0)
+_NUMBERS = {
+    decimal: rf"[-+]?(?:(?:(?:[1-9]\d{{0,2}}(?:[{other} '’]\d{{2,3}})*[{other} '’]\d{{3}}|\d+)(?:[{decimal}]\d*)?"
+    rf"|[{decimal}]\d+)(?:e[-+]?\d+)?|inf|infinity)"
+    for decimal, other in (".,", ",.")
+}
+_DAY_AND_MONTH = r"^(\d{1,2})[-/.](\d{1,2})[-/.](?:\d{4}|\d{2})\b"
+_DATE = rf"{_DAY_AND_MONTH}|^\d{{4}}[-/.]\d{{1,2}}[-/.]\d|^\d{{8}}T\d|[A-Za-z]{{3}}.*\b\d{{4}}\b|^\d\d?-[A-Za-z]{{3}}-\d"
+
+
+def name_key(name: object) -> str:
+    """A column's name without its letter case and its way of joining words."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", str(name)).strip().casefold())
+
+
+def match_column(names: Iterable[str], wanted: str) -> str | None:
+    """The name that is `wanted`, exactly or else but for letter case and spacing."""
+    names = list(names)
+    matches = [wanted] if wanted in names else [name for name in names if name_key(name) == name_key(wanted)]
+    if len(matches) > 1:
+        raise BanditError(f"The column {wanted!r} could be any of {listed(matches)}. Spell it exactly.")
+    return matches[0] if matches else None
+
+
+def find_column(names: Iterable[str], wanted: str) -> str:
+    """As `match_column`, for a column that must be there."""
+    names = list(names)
+    if (name := match_column(names, wanted)) is None:
+        hint = suggestion(wanted, map(str, names)) or suggestion(wanted.upper(), map(str, names))
+        raise BanditError(f"There is no column {wanted!r}.{hint} The columns are {listed(names)}.")
+    return name
+
+
+def listed(names: Iterable[object], most: int = 12) -> str:
+    """Names or cells for a message: quoted, with control characters spelt out, and the middle left out."""
+    shown = [repr(str(name)[:60]) for name in names]
+    if len(shown) > most:
+        shown[most - 2 : -1] = [f"{len(shown) - most + 1:,} more"]
+    return ", ".join(shown)
+
+
+def read_text(column: pd.Series) -> pd.Series:
+    """Cells as text, in which 1, 1.0 and "1.0" are all "1", "007" stays "007" and no value is ""."""
+    if column.dtype == object:
+        column = column.astype("str")  # Lists and dicts cannot be factorised.
+    codes, values = pd.factorize(column)
+    spelt = pd.Series([*map(_spell, values), ""], dtype="str", name=column.name)
+    return spelt.take(codes).set_axis(column.index)
+
+
+def _spell(value: object) -> str:
+    text = " ".join(unicodedata.normalize("NFC", str(value)).split())
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    return whole[1] if (whole := re.fullmatch(r"(-?\d+)\.0{1,2}", text)) else text
+
+
+def is_missing(column: pd.Series) -> np.ndarray:
+    if is_numeric_dtype(column):
+        return column.isna().to_numpy()
+    return _plain(column).str.lower().isin(MISSING).to_numpy()
+
+
+def read_numbers(column: pd.Series, decimal: str | None = None) -> np.ndarray:
+    """Cells as float64. If `decimal` is not given, the column has to settle it."""
+    if is_numeric_dtype(column):
+        return column.to_numpy(float, na_value=np.nan)
+    if decimal != "," and (numbers := plain_numbers(column)) is not None:
+        return numbers
+    codes, values = pd.factorize(_plain(column))
+    text = _bare_numbers(pd.Series(values))
+    decimal = decimal or decimal_mark([column])
+    digits = text.where(text.str.fullmatch(_NUMBERS[decimal])).str.replace(
+        rf"[^-+\w{decimal}]", "", regex=True
+    )
+    return digits.str.replace(",", ".").astype(float).to_numpy()[codes]
+
+
+def plain_numbers(column: pd.Series) -> np.ndarray | None:
+    """The fast path, for a column of nothing but numbers as programs write them."""
+    with suppress(pa.ArrowException):
+        cells = pa.array(column)
+        cells[:8].cast(pa.float64())  # Arrow goes on to a column's end after a failure, and slowly.
+        return np.asarray(cells.cast(pa.float64()))
+    return None
+
+
+def decimal_mark(columns: Iterable[pd.Series]) -> str:
+    """The decimal mark that the columns' numbers show. It is an error if they can be read both ways."""
+    votes, doubt = {".": 0, ",": 0}, ""
+    for column in columns:
+        written = _plain(column).drop_duplicates()
+        text = _bare_numbers(written)
+        point, comma = (text.str.fullmatch(_NUMBERS[mark]) for mark in ".,")
+        if (point | comma).sum() <= (~is_missing(written)).sum() / 2:
+            continue
+        votes["."] += (point & ~comma).sum()
+        votes[","] += (comma & ~point).sum()
+        if len(either := written[point & comma & text.str.contains(",")]):
+            doubt = f"Line {either.index[0]}, column {column.name!r}: {either.iloc[0]!r}"
+    if doubt and not any(votes.values()):
+        raise BanditError(
+            f"{doubt} could have a decimal comma or a thousands comma. Set --data.decimal to ',' or '.'."
+        )
+    return "," if votes[","] > votes["."] else "."
+
+
+def read_clicks(column: pd.Series, decimal: str | None = None) -> np.ndarray:
+    """Numbers, with true and yes as 1, and false and no as 0."""
+    numbers = read_numbers(column, decimal)
+    if is_bool_dtype(column) or not np.isnan(numbers).any():
+        return numbers
+    return np.where(np.isnan(numbers), _plain(column).str.lower().map(_CLICKS).to_numpy(float), numbers)
+
+
+def read_dates(column: pd.Series, day_first: bool | None = None) -> np.ndarray:
+    """Dates and times as float64 seconds since 1970, in UTC where no offset is written. Numbers are not dates."""
+    if is_datetime64_any_dtype(column):
+        return _seconds(pd.to_datetime(column, utc=True))
+    text = _plain(column)
+    text = text.where(text.str.contains(_DATE.replace(r"(\d", r"(?:\d")) & (text.str.len() < 50))
+    seconds = _seconds(pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce"))
+    rest = np.isnan(seconds) & text.notna().to_numpy()
+    if rest.any():
+        others = text[rest]
+        day_first = _is_day_first(others) if day_first is None else day_first
+        dates = pd.to_datetime(others, format="mixed", dayfirst=day_first, utc=True, errors="coerce")
+        seconds[rest] = _seconds(dates)
+    return seconds
+
+
+def _is_day_first(text: pd.Series) -> bool:
+    parts = text.str.extract(_DAY_AND_MONTH).astype(float)
+    first, second = parts[0], parts[1]
+    day_first, month_first = (first > 12).any(), (second > 12).any()
+    doubtful = text[(first.notna() & (first != second)).to_numpy()]
+    if day_first == month_first and len(doubtful):
+        raise BanditError(
+            f"Line {doubtful.index[0]}, column {text.name!r}: cannot tell whether the day or the month comes "
+            f"first in {doubtful.iloc[0]!r}. Set --data.day_first to true or false."
+        )
+    return bool(day_first)
+
+
+def _seconds(dates: pd.Series) -> np.ndarray:
+    return (dates.dt.tz_localize(None).to_numpy("datetime64[us]") - np.datetime64(0, "s")) / np.timedelta64(
+        1, "s"
+    )
+
+
+def _plain(column: pd.Series) -> pd.Series:
+    return column.astype("str").fillna("").str.strip()
+
+
+def _bare_numbers(text: pd.Series) -> pd.Series:
+    """Undo a spreadsheet's number formats: currency and per cent signs, and its ways to show a minus."""
+    text = (
+        text.str.normalize("NFKC")
+        .str.lower()
+        .str.replace("−", "-")
+        .str.replace(r" ?[$€£¥%] ?", "", regex=True)
+    )
+    return text.str.replace(r"^\((\d.*)\)$", r"-\1", regex=True).str.replace(r"^(\d.*)-$", r"-\1", regex=True)

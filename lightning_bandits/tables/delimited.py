@@ -1,0 +1,66 @@
+"""The rows of a text file whose cells are separated by commas or the like."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+
+from lightning_bandits.errors import BanditError
+from lightning_bandits.tables.format import TableFormat
+from lightning_bandits.tables.layout import SAMPLE_ROWS, Row
+from lightning_bandits.tables.source import peek_lines, read_blocks
+
+# A tie goes to the earlier one: commas and spaces also stand inside numbers, dates and words.
+_SEPARATORS = "\t;|, "
+
+
+def read_rows(path: Path, format: TableFormat, notes: list[str]) -> Iterator[Row]:
+    skipped = format.skip_rows or 0
+    sample = peek_lines(path, skipped + SAMPLE_ROWS, format.encoding)[skipped:]
+    declared = re.fullmatch(r'"?sep=([^"])"?', sample[0]) if sample else None
+    separator = format.separator or (declared[1] if declared else _find_separator(sample))
+    skipped += bool(declared)
+    blocks = read_blocks(path, format.encoding, notes=notes)
+    lines = chain.from_iterable(block.data.splitlines(keepends=True) for block in blocks)
+    # The empty line at the end comes back as an empty row, unless an open quote swallows it.
+    rows = _split(chain(map(bytes.decode, islice(lines, skipped, None)), ["\n"]), separator)
+    start = line = skipped + 1
+    cells: list[str] = []
+    try:
+        for cells, lines_read in rows:
+            yield line, cells
+            start, line = line, skipped + lines_read + 1
+    except csv.Error as error:
+        raise BanditError(
+            f"{path}, line {line}: a quote is never closed, or a cell is longer than the limit of "
+            f"{csv.field_size_limit():,} characters."
+        ) from error
+    if cells:
+        raise BanditError(f"{path}, line {start}: a quote is never closed.")
+
+
+def _split(lines: Iterable[str], separator: str) -> Iterator[tuple[list[str], int]]:
+    """Each row's cells, and how many lines have been read by its end."""
+    if separator == " ":
+        lines = (line.strip() + "\n" for line in lines)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    return ((cells, reader.line_num) for cells in reader)
+
+
+def _find_separator(sample: list[str]) -> str:
+    """The one that gives the most lines the same number of cells."""
+    lines = [line for line in sample if line.strip()]
+    agreeing: dict[str, int] = {}
+    for separator in _SEPARATORS:
+        widths: list[int] = []
+        with suppress(csv.Error):
+            widths.extend(len(cells) for cells, _ in _split(lines, separator))
+        for width, count in Counter(width for width in widths if width > 1).most_common(1):
+            # Spaces inside dates line up too, but not with the header.
+            fallback = separator == " " and agreeing and widths[0] != width
+            if count > widths.count(1) / 2 and not fallback:
+                agreeing[separator] = count
+    return max(agreeing, key=agreeing.__getitem__, default=",")

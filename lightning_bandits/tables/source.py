@@ -1,0 +1,157 @@
+"""A file as a stream of UTF-8 lines, whatever its compression, encoding and line ends."""
+
+import codecs
+import gzip
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from lightning_bandits import limits
+from lightning_bandits.errors import BanditError
+
+BLOCK_BYTES = 2**20
+_GZIP = b"\x1f\x8b"
+# UTF-32 comes first because its little-endian mark begins with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+class Block(NamedTuple):
+    """Whole lines in UTF-8, each ending in a line feed. A file's first line is number 1."""
+
+    first_line: int
+    data: bytes
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[BinaryIO]:
+    """The file as it is stored. A failure to open, read or unpack it becomes a `BanditError`."""
+    try:
+        with path.open("rb") as stored:
+            if not stored.seekable():
+                raise BanditError(f"{path} is a pipe, which can be read only once. Save it to a file.")
+            yield stored
+    except FileNotFoundError as error:
+        raise BanditError(f"There is no file {path}.") from error
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise BanditError(f"{path} is cut short or damaged: {error}.") from error
+    except OSError as error:
+        raise BanditError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def check_expansion(path: Path, packed: int, unpacked: int) -> None:
+    if unpacked > max(limits.FREE_EXPANSION_BYTES, limits.MAX_EXPANSION * packed):
+        raise BanditError(
+            f"{path} expands to over {limits.MAX_EXPANSION} times its size, which is the limit. "
+            "If you trust it, save it without compression."
+        )
+
+
+def read_bytes(path: Path, size: int = BLOCK_BYTES) -> Iterator[bytes]:
+    """The file's content in pieces, unpacked if it is a gzip."""
+    with open_bytes(path) as stored:
+        packed = stored.read(2) == _GZIP
+        stored.seek(0)
+        stream = gzip.GzipFile(fileobj=stored) if packed else stored
+        while piece := stream.read(size):
+            check_expansion(path, stored.tell(), stream.tell())
+            yield piece
+
+
+def read_blocks(
+    path: Path, encoding: str | None = None, size: int = BLOCK_BYTES, notes: list[str] | None = None
+) -> Iterator[Block]:
+    """The file's text in blocks of about `size` bytes. `notes` is told if the encoding was a guess."""
+    pieces = read_bytes(path, size)
+    head = next(pieces, b"")
+    encoding = encoding or _wide_encoding(head)
+    pieces = chain([head], pieces)
+    line, guess = 1, None
+    for data in _whole_lines(_recode(pieces, encoding, path) if encoding else pieces):
+        if line == 1:
+            data = data.removeprefix(codecs.BOM_UTF8)
+        # Any line after a block's first lies within one piece, and a piece is far below the limit.
+        if not 0 <= data.find(b"\n") <= limits.MAX_LINE_BYTES:
+            raise BanditError(
+                f"{path}, line {line}: longer than the limit of {limits.MAX_LINE_BYTES:,} bytes."
+            )
+        if not data.isascii():
+            if guess is None:
+                guess = "utf-8" if _holds_utf8(data) else "cp1252"
+                if guess == "cp1252" and notes is not None:
+                    notes.append("Not UTF-8, so read as Windows-1252. For another, set --data.encoding.")
+            try:
+                data = data.decode(guess).encode()
+            except UnicodeDecodeError as error:
+                place = line + data.count(b"\n", 0, error.start)
+                raise BanditError(
+                    f"{path}, line {place}: not text in UTF-8 or Windows-1252. "
+                    "If it is text, name its encoding with --data.encoding."
+                ) from error
+        yield Block(line, data)
+        line += data.count(b"\n")
+
+
+def peek_lines(path: Path, count: int, encoding: str | None = None) -> list[str]:
+    """Up to `count` first lines, without their line ends; fewer if they are very long."""
+    lines: list[str] = []
+    size = 0
+    for block in read_blocks(path, encoding, size=2**16):
+        lines += block.data.decode().split("\n")[:-1]
+        size += len(block.data)
+        if len(lines) >= count or (size > 4 * BLOCK_BYTES and len(lines) > 1):
+            break
+    return lines[:count]
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    # Without a mark, UTF-16 shows as a zero in every other byte.
+    even, odd = head[0:400:2], head[1:400:2]
+    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
+        if zeros.count(0) > len(zeros) / 2 > letters.count(0):
+            return encoding
+    return None
+
+
+def _holds_utf8(data: bytes) -> bool:
+    """Whether valid UTF-8 letters outnumber invalid bytes: one damaged byte must not garble the rest."""
+    text = data.decode(errors="ignore")
+    return len(text) - len(text.encode("ascii", "ignore")) >= len(data) - len(text.encode())
+
+
+def _recode(pieces: Iterable[bytes], encoding: str, path: Path) -> Iterator[bytes]:
+    try:
+        for text in codecs.iterdecode(pieces, encoding):
+            yield text.encode()
+    except UnicodeError as error:
+        raise BanditError(
+            f"{path} is not text in {encoding}. Name its encoding with --data.encoding."
+        ) from error
+
+
+def _whole_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Cut at line ends, which all become line feeds. A line past the limit comes out unfinished."""
+    rest, after_return = b"", False
+    for piece in pieces:
+        data = piece.removeprefix(b"\n") if after_return else piece
+        after_return = piece.endswith(b"\r")
+        if b"\r" in data:
+            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if end := data.rfind(b"\n") + 1:
+            yield rest + data[:end]
+            rest = b""
+        rest += data[end:]
+        if len(rest) > limits.MAX_LINE_BYTES:
+            yield rest
+    if rest:
+        yield rest + b"\n"
