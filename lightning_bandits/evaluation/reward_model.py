@@ -1,0 +1,118 @@
+"""The cross-fitted model of the reward behind the direct method and doubly robust.
+
+It is linear: one ridge regression on the context and the item's features, then for each item an offset
+and slopes of its own. Every penalty is chosen by marginal likelihood, so a log with few clicks gets a
+nearly constant model and not a noisy one.
+"""
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from lightning_bandits.logs.events import Events
+from lightning_bandits.logs.log import ClickLog
+
+FOLDS = 5
+_SAMPLE_EVENTS = 200_000
+_SAMPLE_CELLS = 1 << 24
+_FEWEST_SHOWINGS = 5
+_PENALTIES = np.geomspace(1e-3, 1e9, 25)
+
+
+class RewardModel:
+    """Fitted to an evenly spaced sample of the log, once without each fold."""
+
+    def __init__(self, log: ClickLog, chunk_size: int) -> None:
+        self._mean, self._scale = log.context_mean, log.context_scale
+        width = 1 + len(log.context_names) + len(log.item_feature_names)
+        self._stride = -(-len(log) // min(_SAMPLE_EVENTS, _SAMPLE_CELLS // width))
+        context, item, reward = self._sample(log, chunk_size)
+        self._centre = context.mean(axis=0)
+        context -= self._centre
+        features = log.item_features.astype(np.float64)
+        features = (features - features.mean(axis=0)) / np.maximum(features.std(axis=0), 1e-12)
+
+        # Items too rare for terms of their own share the last row of the slopes.
+        frequent = np.flatnonzero(np.bincount(item) >= _FEWEST_SHOWINGS)
+        self._row = np.full(len(log.items), len(frequent))
+        self._row[frequent] = np.arange(len(frequent))
+        self._offsets = np.zeros((FOLDS, len(log.items)))
+        self._slopes = np.zeros((FOLDS, len(frequent) + 1, context.shape[1]), np.float32)
+        for fold in range(FOLDS):
+            if (rest := np.arange(len(item)) % FOLDS != fold).any():
+                self._fit(fold, context[rest], item[rest], reward[rest], features, frequent)
+
+    def folds(self, index: np.ndarray) -> np.ndarray:
+        return index // self._stride % FOLDS
+
+    def expected(
+        self, folds: np.ndarray, context: np.ndarray, items: np.ndarray, chances: np.ndarray
+    ) -> np.ndarray:
+        """(N,) rewards of showing (N, K) items with these chances, by models that never saw the events."""
+        _, rows, width = self._slopes.shape
+        columns = folds[:, None] * rows + self._row[items]
+        starts = np.arange(0, items.size + 1, items.shape[1])
+        mixture = csr_array(
+            (chances.astype(np.float32).ravel(), columns.ravel(), starts), shape=(len(items), FOLDS * rows)
+        )
+        slopes = mixture @ self._slopes.reshape(FOLDS * rows, width)
+        offsets = (chances * self._offsets[folds[:, None], items]).sum(axis=1)
+        return offsets + np.einsum("nd,nd->n", slopes, (context - self._mean) / self._scale - self._centre)
+
+    def _sample(self, log: ClickLog, chunk_size: int) -> tuple[np.ndarray, ...]:
+        parts = []
+        for number, events in enumerate(log.chunks(chunk_size)):
+            rows = slice(-number * chunk_size % self._stride, None, self._stride)
+            context = (events.context[rows] - self._mean) / self._scale
+            parts.append((context, shown_items(events)[rows].copy(), events.click[rows].astype(np.float64)))
+        return tuple(np.concatenate(column) for column in zip(*parts, strict=True))
+
+    def _fit(
+        self,
+        fold: int,
+        context: np.ndarray,
+        item: np.ndarray,
+        reward: np.ndarray,
+        features: np.ndarray,
+        frequent: np.ndarray,
+    ) -> None:
+        inputs = np.hstack([context, features[item]], dtype=np.float32)
+        centre = inputs.mean(axis=0)
+        (shared,) = _ridge([inputs - centre], [reward - reward.mean()])
+        self._slopes[fold], for_features = np.split(shared, [context.shape[1]])
+        self._offsets[fold] = reward.mean() - centre @ shared + features @ for_features
+        if not len(frequent):
+            return
+        residual = reward - self._offsets[fold, item] - context @ self._slopes[fold, -1]
+        row = self._row[item]
+        ends = np.bincount(row, minlength=len(frequent) + 1).cumsum()
+        groups = np.split(np.argsort(row, kind="stable"), ends[:-1])[:-1]
+        offsets = _ridge([np.ones((len(rows), 1)) for rows in groups], [residual[rows] for rows in groups])
+        self._offsets[fold, frequent] += offsets[:, 0]
+        left = [residual[rows] - offset for rows, offset in zip(groups, offsets[:, 0], strict=True)]
+        self._slopes[fold, :-1] += _ridge([context[rows] for rows in groups], left)
+
+
+def shown_items(events: Events) -> np.ndarray:
+    return events.pools[events.pool, events.shown]
+
+
+def _ridge(inputs: list[np.ndarray], targets: list[np.ndarray]) -> np.ndarray:
+    """(groups, d) weights of separate regressions, under the one penalty that makes them likeliest."""
+    axes, strengths, projections = [], [], []
+    for rows, target in zip(inputs, targets, strict=True):
+        left, strength, right = np.linalg.svd(rows, full_matrices=False)
+        axes.append(right)
+        strengths.append(strength.astype(np.float64))
+        projections.append(target @ left)
+    everything = np.concatenate(targets)
+    # Along each singular axis the target's variance is the noise times 1 + strength^2 / penalty.
+    growth = np.concatenate(strengths) ** 2 / _PENALTIES[:, None]
+    unexplained = everything @ everything - (growth / (1 + growth)) @ np.concatenate(projections) ** 2
+    surprise = len(everything) * np.log(np.maximum(unexplained, 1e-300)) + np.log1p(growth).sum(axis=1)
+    penalty = _PENALTIES[surprise.argmin()]
+    return np.array(
+        [
+            (strength * projection / (strength**2 + penalty)) @ axis
+            for axis, strength, projection in zip(axes, strengths, projections, strict=True)
+        ]
+    )

@@ -1,0 +1,1 @@
+"""Click logs: reading their formats, caching them, and making synthetic ones."""

@@ -1,0 +1,89 @@
+"""A parsed click log, read in ranges from its cache file."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lightning_bandits.errors import BanditError
+from lightning_bandits.logs.columns import ColumnFile
+from lightning_bandits.logs.events import Events
+from lightning_bandits.logs.truth import Truth
+
+
+class ClickLog:
+    """Events in time order. Get one from `open_log` or `synthetic_log`."""
+
+    def __init__(self, columns: ColumnFile) -> None:
+        self._columns = columns
+        facts = columns.facts
+        self.items: list[str] = facts["items"]
+        """Ids in order of first appearance among the candidates; an item's code is its position here."""
+        self.context_names: list[str] = facts["number_names"] + facts["flag_names"]
+        """A level of a category is a 0/1 column called `column=level`."""
+        self.context_mean = columns.read("context_mean")
+        self.context_scale = columns.read("context_scale")
+        """(d,) to standardise a context with; the mean is 0 and the scale 1 for a 0/1 column."""
+        self.item_feature_names: list[str] = facts["item_feature_names"]
+        self.item_features = columns.read("item_features")
+        """(items, f) float32, not standardised. An unknown value is its column's mean."""
+        self.uniform: bool | None = facts["uniform"]
+        """Whether every candidate was equally likely to be shown; None if any propensity is unknown."""
+        self.smallest_propensity: float | None = facts["smallest_propensity"]
+        self.most_candidates: int = facts["most_candidates"]
+        self.reward_range: tuple[float, float] = tuple(facts["reward_range"])
+        self.fingerprint: str = facts["fingerprint"]
+        """The same for the same events, however and wherever they are saved."""
+        self.notes: list[str] = facts["notes"]
+        self.synthetic = facts["truth"] is not None
+        self._truth = Truth(**facts["truth"]).on_items(self.items) if self.synthetic else None
+
+    def __len__(self) -> int:
+        return self._columns.facts["events"]
+
+    def read(self, start: int, stop: int) -> Events:
+        """The events from `start` up to `stop`, or up to the end if that comes first."""
+        rows = slice(start, stop)
+        numbers = self._columns.read("numbers", rows)
+        count, split = numbers.shape
+        context = np.empty((count, len(self.context_names)), np.float32)
+        context[:, :split] = np.where(np.isnan(numbers), self.context_mean[:split], numbers)
+        flags = self._columns.read("flags", rows)
+        context[:, split:] = np.unpackbits(flags, axis=1, count=context.shape[1] - split)
+        pools, pool = read_pools(self._columns, rows)
+        return Events(
+            context=context,
+            pools=pools,
+            pool=pool,
+            shown=self._columns.read("shown", rows).astype(np.int64),
+            click=self._columns.read("click", rows),
+            propensity=self._columns.read("propensity", rows),
+            rates=self._truth.click_rates(context, pools, pool) if self._truth else None,
+        )
+
+    def chunks(self, size: int) -> Iterator[Events]:
+        return (self.read(start, start + size) for start in range(0, len(self), size))
+
+    def where(self, index: int) -> str:
+        """The file and line of the log's event at `index`, for a message."""
+        source, line = (self._columns.read(name, np.array([index]))[0] for name in ("source", "line"))
+        facts = self._columns.facts
+        return f"{facts['sources'][source]}, {facts['line_word']} {line}"
+
+    def require_propensities(self) -> None:
+        """Refuse the log, naming the first such event, if the chance of any shown item is unknown."""
+        if (index := self._columns.facts["first_without_propensity"]) is not None:
+            raise BanditError(
+                f"{self.where(index)}: the propensity is missing. Name its column with --data.propensity or,"
+                " only if every candidate was equally likely to be shown, pass --data.uniform true."
+            )
+
+
+def read_pools(columns: ColumnFile, rows: slice | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The (P, K) pools that some events use, and the (N,) pool of each."""
+    used, pool = np.unique(columns.read("pool", rows), return_inverse=True)
+    starts, sizes = columns.read("pool_spans", used).T
+    positions = np.arange(sizes.max(initial=0))
+    present = positions < sizes[:, None]
+    pools = np.full(present.shape, -1, np.int64)
+    pools[present] = columns.read("pool_items", (starts[:, None] + positions)[present])
+    return pools, pool
