@@ -1,0 +1,126 @@
+"""The settings that define an algorithm: a network, a rule for exploring and a way to refit."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from lightning_bandits.settings import Arguments, Count, Settings
+
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
+
+
+class NetworkSettings(Settings):
+    kind: Literal["auto", "blocks", "proof"] = "auto"
+    """auto fits the data: one output per arm for a table, one per candidate for a stream, and the embedding
+    network for a click log. blocks is the paper's network for tables, and proof the network of its proof."""
+    hidden: list[Count] = [100]
+    """The widths of the hidden layers; [] is a linear model."""
+    start: Literal["neutral", "torch"] = "neutral"
+    """neutral starts every candidate at the same expected reward; torch is PyTorch's initialisation."""
+    embedding: Count = 6
+    """Click logs: the size of the projected user and of an item's embedding."""
+    item_bias: bool = False
+    """Click logs: give each item a bias in the last layer, so that its uncertainty knows which are new."""
+    class_path: str | None = None
+    """Your own nn.Module, as package.module.Class, in place of a built-in network."""
+    init_args: Arguments = {}
+    """Its arguments."""
+    head: str | None = None
+    """The name of its last Linear, if that is ambiguous."""
+
+
+class ExplorerSettings(Settings):
+    rule: Literal["thompson", "ucb", "greedy", "epsilon", "squarecb", "dropout"] = "thompson"
+    """How a candidate is chosen."""
+    layers: Count | Literal["all"] | list[str] = 1
+    """Whose gradient is the feature map: the last N layers, all, or a list of names."""
+    precision: Literal["auto", "full", "diagonal", "scalar"] = "auto"
+    """The form of Z. auto is full up to 2^20 entries a seed, and diagonal above."""
+    timing: Literal["after", "before", "rebuild"] = "after"
+    """Z takes in a round after the refit or before it, or is rebuilt from the history after each refit."""
+    discount: Fraction = 1.0
+    """The share of Z, above its prior, that is kept at each update."""
+    scale_by_lambda: bool = False
+    """Multiply the variance by lambda, as the paper's code does."""
+    epsilon: Annotated[float, Field(ge=0, le=1)] = 0.02
+    """For the rule epsilon: how often the choice is uniformly random."""
+    greed: Positive = 10.0
+    """For the rule squarecb: its gamma is this times the root of the number of rounds."""
+    dropout: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    """For the rule dropout: the rate, both in scoring and in refits."""
+    passes: Count = 3
+    """For the rule dropout: how many forward passes are averaged."""
+    class_path: str | None = None
+    """Your own Explorer, as package.module.Class, in place of a rule."""
+    init_args: Arguments = {}
+    """Its arguments."""
+
+
+class RefitSettings(Settings):
+    solver: Literal["gradient", "ridge", "off"] = "gradient"
+    """ridge is the exact solution for a linear model; off leaves the weights alone."""
+    batches: Literal["sample", "pass", "full"] = "sample"
+    """sample: random rows of the history with a fresh one among them. pass: the history in order. full: all
+    of it in every step."""
+    steps: Count = 1
+    """Steps per fresh row (sample), passes per refit (pass) or steps per refit (full)."""
+    batch_size: Count = 64
+    """Rows per step."""
+    optimizer: Literal["adam", "sgd"] = "adam"
+    """Adam has the betas 0.9 and 0.99."""
+    rate: Positive = 0.01
+    """The learning rate."""
+    decay_steps: Count | None = 1000
+    """The rate is divided by sqrt(1 + steps / this). null keeps it constant."""
+    average: Fraction | None = 0.01
+    """Choose with a running average of the weights, which moves by max(this, 30 / steps). null: no average."""
+    anchor: Literal["start", "zero"] = "start"
+    """What the penalty pulls the weights towards: w_1, or zero as in the paper's code."""
+    penalty: NonNegative = 1.0
+    """The penalty's weight, as a multiple of lambda."""
+    restart: bool = False
+    """Begin each refit from w_1, not from the previous weights."""
+    window: Count | None = None
+    """Train on only this many of the newest rows. Replay's window is its initial set."""
+
+
+class Algorithm(Settings):
+    algorithm: str = "plugts"
+    """The name to report."""
+    loss: Literal["squared", "logistic"] = "squared"
+    """logistic is for rewards between 0 and 1; scores are then drawn on the logit."""
+    lam: Positive = Field(1.0, alias="lambda")
+    """The prior precision, and the weight of the penalty towards w_1."""
+    nu: NonNegative = 0.001
+    """A score's variance is nu phi' M^-1 phi."""
+    gamma: Positive | None = None
+    """The paper's other spelling, used in place of lambda: lambda = gamma m, for width m."""
+    tau: NonNegative | None = None
+    """Used in place of nu: nu = tau^2 lambda / m."""
+    network: NetworkSettings = NetworkSettings()
+    explorer: ExplorerSettings = ExplorerSettings()
+    refit: RefitSettings = RefitSettings()
+
+    def lambda_and_nu(self, width: int) -> tuple[float, float]:
+        lam = self.lam if self.gamma is None else self.gamma * width
+        nu = self.nu if self.tau is None else self.tau**2 * lam / width
+        return lam, nu * lam if self.explorer.scale_by_lambda else nu
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        network, own = self.network, self.network.class_path is not None
+        if self.refit.solver == "ridge" and (
+            network.hidden or own or network.kind != "auto" or self.loss != "squared" or self.refit.window
+        ):
+            raise ValueError("refit.solver ridge needs network.hidden [], the squared loss and no window.")
+        if self.explorer.rule == "dropout" and (own or not network.hidden):
+            raise ValueError("explorer.rule dropout needs a built-in network with a hidden layer.")
+        if network.kind != "auto" and not network.hidden:
+            raise ValueError(f"network.kind {network.kind} needs a hidden layer.")
+        if network.kind == "proof" and any(
+            width % 2 or width != network.hidden[0] for width in network.hidden
+        ):
+            raise ValueError("The network of the proof needs hidden layers of one even width.")
+        return self

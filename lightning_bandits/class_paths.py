@@ -1,0 +1,36 @@
+"""Classes that a config names. Importing one runs its module, so such a config is code."""
+
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lightning_bandits.errors import BanditError
+
+Kind = TypeVar("Kind")
+
+
+def search_working_folder() -> None:
+    """Let an installed command find users' modules as `python train.py` does."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+
+
+def find_class(path: str, base: type[Kind]) -> type[Kind]:
+    search_working_folder()
+    module, _, name = path.rpartition(".")
+    try:
+        found = getattr(import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise BanditError(f"Cannot import {path!r}, as package.module.Class: {error}.") from error
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise BanditError(f"{path} is not a subclass of {base.__module__}.{base.__name__}.")
+    return found
+
+
+def instantiate(path: str, base: type[Kind], arguments: dict[str, Any]) -> Kind:
+    kind = find_class(path, base)
+    try:
+        return kind(**arguments)
+    except TypeError as error:
+        raise BanditError(f"Cannot build {path} from its init_args: {error}.") from error

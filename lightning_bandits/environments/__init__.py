@@ -1,0 +1,1 @@
+"""Environments offer rounds and turn choices into feedback."""

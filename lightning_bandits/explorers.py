@@ -1,0 +1,167 @@
+"""Rules that turn a network's outputs into a choice."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from lightning_bandits.losses import Loss
+from lightning_bandits.networks.base import Dropout, Network
+from lightning_bandits.precision import Precision
+from lightning_bandits.propensities import win_probabilities
+from lightning_bandits.randomness import Randomness
+from lightning_bandits.state import restore
+from lightning_bandits.team import ALONE, Team
+from lightning_bandits.types import Examples, Rounds
+
+Scores = tuple[Tensor, Tensor | None]
+"""(S, B, K) scores, of which the highest on offer is played, and their deviations if there are any."""
+
+
+class Explorer:
+    """Greedy. A subclass overrides `scores`, and `update` if it learns anything of its own."""
+
+    can_tie = True
+    """Whether equal scores are likely enough to be worth breaking at random."""
+
+    def scores(self, network: Network, rounds: Rounds, random: Randomness) -> Scores:
+        return network.score(rounds)[0], None
+
+    def update(self, network: Network, examples: Examples, team: Team = ALONE) -> None:
+        """Take in played rounds."""
+
+    def forget(self, keep: float) -> None:
+        """Discount what `update` has taken in; 0 drops all of it."""
+
+    def probabilities(self, network: Network, rounds: Rounds, random: Randomness) -> Tensor:
+        """(S, B, K): how likely each candidate is to be played. Random scores are sampled 1,000 times."""
+        total, draws = 0.0, 0
+        while draws < 1000:
+            before = random.state_dict()
+            total, draws = total + _best(self.scores(network, rounds, random)[0], rounds.mask), draws + 1
+            if random.state_dict() == before:
+                break
+        assert isinstance(total, Tensor)
+        return total / draws
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class PosteriorExplorer(Explorer):
+    """Scores around f(x; w) with the variance nu phi' M^-1 phi: a draw, or one deviation above (UCB)."""
+
+    def __init__(
+        self,
+        layers: tuple[str, ...],
+        precision: Precision,
+        nu: float,
+        rule: Literal["thompson", "ucb"] = "thompson",
+    ) -> None:
+        self.layers, self.precision, self.nu, self.rule = layers, precision, nu, rule
+        self.can_tie = rule == "ucb" or nu == 0
+
+    def posterior(self, network: Network, rounds: Rounds) -> tuple[Tensor, Tensor]:
+        """The (S, B, K) means and deviations."""
+        mean, features = network.score(rounds, self.layers)
+        return mean, self.precision.variance(features).mul_(self.nu).sqrt_().expand_as(mean)
+
+    def scores(self, network: Network, rounds: Rounds, random: Randomness) -> Scores:
+        mean, std = self.posterior(network, rounds)
+        return mean + std if self.rule == "ucb" else mean.addcmul(std, random.normal(*mean.shape[1:])), std
+
+    def update(self, network: Network, examples: Examples, team: Team = ALONE) -> None:
+        self.precision.update(network.score(examples.rounds, self.layers)[1], examples.valid, team)
+
+    def forget(self, keep: float) -> None:
+        self.precision.discount(keep)
+
+    def probabilities(self, network: Network, rounds: Rounds, random: Randomness) -> Tensor:
+        if self.rule == "ucb":
+            return super().probabilities(network, rounds, random)
+        return win_probabilities(*self.posterior(network, rounds), rounds.mask)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"precision": self.precision.tensors()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        restore(self.precision.tensors(), state["precision"])
+
+
+class DropoutExplorer(Explorer):
+    """MC-Dropout: the mean of a few passes with dropout left on."""
+
+    def __init__(self, rate: float, passes: int) -> None:
+        self.rate, self.passes = rate, passes
+
+    def scores(self, network: Network, rounds: Rounds, random: Randomness) -> Scores:
+        dropout = Dropout(self.rate, random)
+        return torch.stack([network.score(rounds, (), dropout)[0] for _ in range(self.passes)]).mean(0), None
+
+
+class DistributionExplorer(Explorer):
+    """A rule that is given by its `probabilities`."""
+
+    can_tie = False
+
+    def scores(self, network: Network, rounds: Rounds, random: Randomness) -> Scores:
+        chances = self.probabilities(network, rounds, random)
+        # In a race of exponential clocks, each wins in proportion to its rate.
+        return chances / random.uniform(*chances.shape[1:]).log().neg_(), None
+
+
+class EpsilonGreedy(DistributionExplorer):
+    """With epsilon = 1 it is the uniformly random policy."""
+
+    def __init__(self, epsilon: float) -> None:
+        self.epsilon = epsilon
+
+    def probabilities(self, network: Network, rounds: Rounds, random: Randomness) -> Tensor:
+        mean = network.score(rounds)[0]
+        offered = _offered(mean, rounds.mask)
+        return torch.lerp(_best(mean, rounds.mask), offered / offered.sum(2, keepdim=True), self.epsilon)
+
+
+class SquareCB(DistributionExplorer):
+    """Inverse-gap weighting: 1 / (K + greed sqrt(t) gap) for all but the best, which gets the rest."""
+
+    def __init__(self, greed: float, loss: Loss, seeds: int, device: torch.device) -> None:
+        self.greed, self.loss = greed, loss
+        self.seen = torch.zeros(seeds, 1, 1, dtype=torch.float64, device=device)
+
+    def probabilities(self, network: Network, rounds: Rounds, random: Randomness) -> Tensor:
+        reward = self.loss.expected_reward(network.score(rounds)[0]).double()
+        offered, best = _offered(reward, rounds.mask), _best(reward, rounds.mask)
+        gap = ((reward * best).sum(2, keepdim=True) - reward).relu()
+        chances = offered / (offered.sum(2, keepdim=True) + self.greed * (self.seen + 1).sqrt() * gap)
+        return chances + best * (1 - chances.sum(2, keepdim=True))
+
+    def update(self, network: Network, examples: Examples, team: Team = ALONE) -> None:
+        valid = examples.valid
+        count = torch.full_like(self.seen, len(examples)) if valid is None else valid.sum(1).view(-1, 1, 1)
+        team.total(count)
+        self.seen += count
+
+    def forget(self, keep: float) -> None:
+        self.seen *= keep
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.seen.copy_(state["seen"])
+
+
+def _offered(like: Tensor, mask: Tensor | None) -> Tensor:
+    return torch.ones_like(like, dtype=torch.float64) if mask is None else mask.double()
+
+
+def _best(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """Probability 1, shared among the highest scores on offer. It is NaN if one of them is."""
+    offered = scores if mask is None else scores.masked_fill(~mask, -math.inf)
+    best = (offered == offered.amax(2, keepdim=True)).double()
+    return best / best.sum(2, keepdim=True)

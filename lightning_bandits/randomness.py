@@ -1,0 +1,75 @@
+"""Private random streams, one per seed. The global generator is never touched."""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_BLOCK = 4096  # numbers drawn ahead per seed, so that a round costs one slice and no generator call
+
+
+def generator(seed: int, name: str) -> torch.Generator:
+    """A CPU generator that depends on nothing but the seed and the stream's name."""
+    digest = hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=7).digest()
+    return torch.Generator("cpu").manual_seed(int.from_bytes(digest))
+
+
+_FILLS: dict[str, tuple[torch.dtype, Callable[[Tensor, torch.Generator], object]]] = {
+    "normal": (torch.float32, lambda row, source: row.normal_(generator=source)),
+    "uniform": (torch.float64, lambda row, source: row.uniform_(generator=source)),
+    "bits": (
+        torch.int16,
+        lambda row, source: row.view(torch.int64).random_(-(2**63), None, generator=source),
+    ),
+}
+
+
+class Randomness:
+    """Draws with a leading seed axis. A seed gets the same numbers on any device, beside any others.
+
+    Block n of a stream is a function of the seed, the name and n, so the state is a few integers.
+    """
+
+    def __init__(self, seeds: Sequence[int], name: str, device: torch.device | str = "cpu") -> None:
+        self.seeds, self.name, self.device = list(seeds), name, torch.device(device)
+        self._cursors = {kind: [0, 0, 0] for kind in _FILLS}  # block number, its size, numbers used
+        self._blocks: dict[str, Tensor] = {}
+
+    def normal(self, *shape: int) -> Tensor:
+        return self._take("normal", shape)
+
+    def uniform(self, *shape: int) -> Tensor:
+        """Float64 numbers in [0, 1)."""
+        return self._take("uniform", shape)
+
+    def chance(self, probability: float, *shape: int) -> Tensor:
+        """True with the probability, rounded to 2^-16: dropout needs many draws and few bits."""
+        return self._take("bits", shape) <= round(probability * 2**16) - 2**15 - 1
+
+    def fork(self, label: object) -> "Randomness":
+        """An independent stream, which does not advance this one."""
+        return Randomness(self.seeds, f"{self.name}/{label}", self.device)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {kind: list(cursor) for kind, cursor in self._cursors.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._cursors = {kind: list(state[kind]) for kind in _FILLS}
+        self._blocks.clear()
+
+    def _take(self, kind: str, shape: tuple[int, ...]) -> Tensor:
+        count, cursor = math.prod(shape), self._cursors[kind]
+        if cursor[2] + count > cursor[1]:
+            cursor[:] = cursor[0] + 1, max(_BLOCK, 4 * math.ceil(count / 4)), 0
+            self._blocks.pop(kind, None)
+        if kind not in self._blocks:
+            dtype, fill = _FILLS[kind]
+            block = torch.empty(len(self.seeds), cursor[1], dtype=dtype, device="cpu")
+            for seed, row in zip(self.seeds, block, strict=True):
+                fill(row, generator(seed, f"{self.name}/{kind}/{cursor[0]}"))
+            self._blocks[kind] = block.to(self.device, non_blocking=True)
+        start, cursor[2] = cursor[2], cursor[2] + count
+        return self._blocks[kind].narrow(1, start, count).view(len(self.seeds), *shape)

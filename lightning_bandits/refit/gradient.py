@@ -1,0 +1,137 @@
+"""Refits by gradient steps, from one step on a small sample to the paper's hundred on everything."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from lightning_bandits.history import History
+from lightning_bandits.losses import Loss
+from lightning_bandits.networks.base import Dropout, Gradient, Network
+from lightning_bandits.randomness import Randomness
+from lightning_bandits.refit.base import Refit
+from lightning_bandits.state import restore
+from lightning_bandits.team import Team
+from lightning_bandits.types import Examples
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How the steps are taken. `RefitSettings` documents each field."""
+
+    batches: Literal["sample", "pass", "full"] = "sample"
+    steps: int = 1
+    batch_size: int = 64
+    optimizer: Literal["adam", "sgd"] = "adam"
+    rate: float = 0.01
+    decay_steps: int | None = 1000
+    average: float | None = 0.01
+    anchor: Literal["start", "zero"] = "start"
+    penalty: float = 1.0
+    restart: bool = False
+
+
+class GradientRefit(Refit):
+    """Descends the objective divided by the number of examples n: the penalty weighs lambda / n."""
+
+    def __init__(
+        self,
+        network: Network,
+        loss: Loss,
+        lam: float,
+        schedule: Schedule,
+        seeds: Sequence[int],
+        dropout: float = 0.0,
+    ) -> None:
+        self.network, self.loss, self.lam, self.schedule = network, loss, lam, schedule
+        self.acting = network if schedule.average is None else network.clone()
+        self.start = [weight.clone() for weight in network.weights]
+        """The paper's w_1."""
+        self.steps_taken = 0
+        adam = network.weights if schedule.optimizer == "adam" else []
+        self._means = [torch.zeros_like(weight) for weight in adam]
+        self._squares = [torch.zeros_like(weight) for weight in adam]
+        self._random = Randomness(seeds, "refit", self.start[0].device)
+        self._clock = torch.zeros((), dtype=torch.float32, device=self._random.device)
+        self._dropout = Dropout(dropout, self._random) if dropout else None
+        self._latest: tuple[Tensor, Tensor] | None = None
+
+    def run(self, history: History, fresh: Examples, team: Team) -> None:
+        if self.schedule.restart:
+            restore(self.network.weights, self.start)
+            for moment in self._means + self._squares:
+                moment.zero_()
+            self.steps_taken = 0
+        penalty = self.schedule.penalty * self.lam / len(history)
+        for (gradients, output), reward in self._gradients(history, len(fresh), team):
+            team.total(*gradients)
+            self._step(gradients, penalty)
+            self._latest = output, reward
+
+    def latest_loss(self) -> Tensor | None:
+        return self._latest and self.loss.value(*self._latest).mean(1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._tensors() | {"steps": self.steps_taken, "random": self._random.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, tensors in self._tensors().items():
+            restore(tensors, state[name])
+        self.steps_taken = state["steps"]
+        self._random.load_state_dict(state["random"])
+
+    def _tensors(self) -> dict[str, Any]:
+        averaged = [] if self.acting is self.network else self.acting.weights
+        return {"start": self.start, "averaged": averaged, "means": self._means, "squares": self._squares}
+
+    def _gradients(self, history: History, fresh: int, team: Team) -> Iterator[tuple[Gradient, Tensor]]:
+        """Each step's gradient on this member's share of the batch, with that share's rewards."""
+        if self.schedule.batches == "full" and self._dropout is None:
+            batch = history.everything()[team.share()]
+            gradient = self.network.repeated_gradient(batch, self.loss, 1 / len(history))
+            for _ in range(self.schedule.steps):
+                yield gradient(), batch.reward
+            return
+        for rows in self._batches(len(history), fresh):
+            batch = history.take(rows if team.size == 1 else rows[:, team.share()])
+            yield self.network.gradient(batch, self.loss, 1 / rows.shape[1], self._dropout), batch.reward
+
+    def _batches(self, size: int, fresh: int) -> Iterator[Tensor]:
+        """Each step's (S, B) positions in the history."""
+        schedule = self.schedule
+        if schedule.batches == "sample":
+            # Each fresh example gets its steps, so late feedback is learned from as much as prompt feedback.
+            for newest in range(max(size - fresh, 0), size):
+                for _ in range(schedule.steps):
+                    rows = (self._random.uniform(schedule.batch_size) * size).long()
+                    rows[:, 0] = newest
+                    yield rows
+            return
+        rows = torch.arange(size, device=self._random.device).expand(len(self._random.seeds), -1)
+        for _ in range(schedule.steps):
+            yield from rows.split(size if schedule.batches == "full" else schedule.batch_size, 1)
+
+    def _step(self, gradients: list[Tensor], penalty: float) -> None:
+        schedule, weights = self.schedule, self.network.weights
+        self.steps_taken += 1
+        rate = schedule.rate
+        if schedule.decay_steps is not None:
+            rate /= (1 + self.steps_taken / schedule.decay_steps) ** 0.5
+        # The penalty's gradient is penalty (w - w_1); the optimiser's weight decay supplies the w.
+        if schedule.anchor == "start":
+            torch._foreach_add_(gradients, self.start, alpha=-penalty)
+        if schedule.optimizer == "sgd":
+            torch._foreach_mul_(weights, 1 - rate * penalty)
+            torch._foreach_add_(weights, gradients, alpha=-rate)
+        else:
+            # This is the kernel of torch.optim.Adam(fused=True), whose Python side would double a round.
+            clocks = [self._clock.fill_(self.steps_taken)] * len(weights)
+            torch._fused_adam_(
+                weights, gradients, self._means, self._squares, [], clocks,
+                lr=rate, beta1=0.9, beta2=0.99, weight_decay=penalty, eps=1e-8, amsgrad=False, maximize=False,
+            )  # fmt: skip
+        if schedule.average is not None:
+            step = min(1.0, max(schedule.average, 30 / self.steps_taken))
+            torch._foreach_lerp_(self.acting.weights, weights, step)
