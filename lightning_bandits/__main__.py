@@ -1,0 +1,3 @@
+from lightning_bandits.cli import main
+
+main()
