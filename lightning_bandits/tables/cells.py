@@ -1,6 +1,6 @@
 """Reading a column's cells, typed or text, as categories, numbers, clicks or dates.
 
-Each reader gives NaN for a cell it cannot read, and `is_missing` says which of those were meant to be empty.
+A cell that cannot be read becomes NaN, and `is_missing` says which of those were meant to be empty.
 """
 
 import re
@@ -11,7 +11,8 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pandas.api.types import is_bool_dtype, is_datetime64_any_dtype, is_numeric_dtype
+import pyarrow.compute as pc
+from pandas.api.types import is_datetime64_any_dtype, is_numeric_dtype
 
 from lightning_bandits.errors import BanditError, suggestion
 
@@ -23,12 +24,18 @@ MISSING = frozenset(
 
 _CLICKS = dict.fromkeys(["true", "t", "yes", "y"], 1.0) | dict.fromkeys(["false", "f", "no", "n"], 0.0)
 _NUMBERS = {
-    decimal: rf"[-+]?(?:(?:(?:[1-9]\d{{0,2}}(?:[{other} '’]\d{{2,3}})*[{other} '’]\d{{3}}|\d+)(?:[{decimal}]\d*)?"
-    rf"|[{decimal}]\d+)(?:e[-+]?\d+)?|inf|infinity)"
-    for decimal, other in (".,", ",.")
+    decimal: (
+        rf"[-+]?(?:(?:[1-9]\d{{0,2}}(?:[{group}]\d\d\d?)*[{group}]\d\d\d|\d+)(?:[{decimal}]\d*)?"
+        rf"|[{decimal}]\d+)(?:e[-+]?\d+)?|[-+]?inf(?:inity)?"
+    )
+    for decimal, group in ((".", ", '’"), (",", ". '’"))
 }
-_DAY_AND_MONTH = r"^(\d{1,2})[-/.](\d{1,2})[-/.](?:\d{4}|\d{2})\b"
-_DATE = rf"{_DAY_AND_MONTH}|^\d{{4}}[-/.]\d{{1,2}}[-/.]\d|^\d{{8}}T\d|[A-Za-z]{{3}}.*\b\d{{4}}\b|^\d\d?-[A-Za-z]{{3}}-\d"
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+DATE = (
+    r"(?i)^\d\d?[-/.]\d\d?[-/.](?:\d\d){1,2}\b|^\d{4}[-/.]\d\d?[-/.]\d|^\d{8}T\d"
+    rf"|^.{{0,16}}\b{_MONTH}.{{0,24}}\b\d{{4}}\b|^\d\d?-{_MONTH}-\d\d"
+)
+"""A pattern for how a date starts."""
 
 
 def name_key(name: object) -> str:
@@ -72,10 +79,18 @@ def read_text(column: pd.Series) -> pd.Series:
 
 
 def _spell(value: object) -> str:
-    text = " ".join(unicodedata.normalize("NFC", str(value)).split())
+    text = " ".join(unicodedata.normalize("NFC", str(value)).replace("\0", "").split())
     if text.lower() in ("true", "false"):
         return text.lower()
-    return whole[1] if (whole := re.fullmatch(r"(-?\d+)\.0{1,2}", text)) else text
+    if re.fullmatch(r"-?\d\.\d+e\+\d\d", text) and float(text).is_integer():
+        return str(int(float(text)))
+    return whole[1] if (whole := re.fullmatch(r"(-?\d+)\.00?", text)) else text
+
+
+def spelling_key(text: str) -> str:
+    """What "Oslo", "OSLO" and "Oslo." share. In codes as short as "a" or "Aa", case has a meaning."""
+    key = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+    return key if len(key) > 2 or key == "no" else text
 
 
 def is_missing(column: pd.Series) -> np.ndarray:
@@ -85,63 +100,67 @@ def is_missing(column: pd.Series) -> np.ndarray:
 
 
 def read_numbers(column: pd.Series, decimal: str | None = None) -> np.ndarray:
-    """Cells as float64. If `decimal` is not given, the column has to settle it."""
+    """Cells as float64. `decimal` settles a cell such as 1,234 if the rest of the column does not."""
     if is_numeric_dtype(column):
         return column.to_numpy(float, na_value=np.nan)
     if decimal != "," and (numbers := plain_numbers(column)) is not None:
         return numbers
+    decimal = decimal_mark([column], decimal)
     codes, values = pd.factorize(_plain(column))
     text = _bare_numbers(pd.Series(values))
-    decimal = decimal or decimal_mark([column])
-    digits = text.where(text.str.fullmatch(_NUMBERS[decimal])).str.replace(
-        rf"[^-+\w{decimal}]", "", regex=True
-    )
-    return digits.str.replace(",", ".").astype(float).to_numpy()[codes]
+    numbers = np.full(len(text), np.nan)
+    for mark in ".," if decimal == "," else ",.":  # The column's own mark goes last, so that it wins.
+        fitting = text.str.fullmatch(_NUMBERS[mark])
+        digits = text[fitting].str.replace(rf"[^-+\w{mark}]", "", regex=True).str.replace(",", ".")
+        numbers[fitting] = digits.astype(float)
+    return numbers[codes]
 
 
 def plain_numbers(column: pd.Series) -> np.ndarray | None:
-    """The fast path, for a column of nothing but numbers as programs write them."""
-    with suppress(pa.ArrowException):
-        cells = pa.array(column)
+    """The fast path, for a column of nothing but numbers as programs write them, and empty cells."""
+    cells = pa.array(column if column.dtype == "str" else column.astype("str"))
+    if pc.min(pc.binary_length(cells)).as_py() == 0:
+        cells = pc.if_else(pc.equal(cells, ""), None, cells)
+    with suppress(pa.ArrowInvalid):
         cells[:8].cast(pa.float64())  # Arrow goes on to a column's end after a failure, and slowly.
-        return np.asarray(cells.cast(pa.float64()))
+        return np.array(cells.cast(pa.float64()))
     return None
 
 
-def decimal_mark(columns: Iterable[pd.Series]) -> str:
-    """The decimal mark that the columns' numbers show. It is an error if they can be read both ways."""
-    votes, doubt = {".": 0, ",": 0}, ""
+def decimal_mark(columns: Iterable[pd.Series], default: str | None = None) -> str:
+    """The decimal mark that the columns' numbers show. With no default, a doubt is an error."""
+    lead_of_commas, doubt = 0, ""
     for column in columns:
         written = _plain(column).drop_duplicates()
         text = _bare_numbers(written)
         point, comma = (text.str.fullmatch(_NUMBERS[mark]) for mark in ".,")
-        if (point | comma).sum() <= (~is_missing(written)).sum() / 2:
-            continue
-        votes["."] += (point & ~comma).sum()
-        votes[","] += (comma & ~point).sum()
-        if len(either := written[point & comma & text.str.contains(",")]):
-            doubt = f"Line {either.index[0]}, column {column.name!r}: {either.iloc[0]!r}"
-    if doubt and not any(votes.values()):
+        if (point | comma).sum() >= (~is_missing(written)).sum() / 2:
+            lead_of_commas += comma.sum() - point.sum()
+            if len(either := written[point & comma & text.str.contains(",")]):
+                doubt = f"Line {either.index[0]}, column {column.name!r}: {either.iloc[0]!r}"
+    if lead_of_commas:
+        return "," if lead_of_commas > 0 else "."
+    if doubt and default is None:
         raise BanditError(
             f"{doubt} could have a decimal comma or a thousands comma. Set --data.decimal to ',' or '.'."
         )
-    return "," if votes[","] > votes["."] else "."
+    return default or "."
 
 
 def read_clicks(column: pd.Series, decimal: str | None = None) -> np.ndarray:
     """Numbers, with true and yes as 1, and false and no as 0."""
     numbers = read_numbers(column, decimal)
-    if is_bool_dtype(column) or not np.isnan(numbers).any():
+    if not np.isnan(numbers).any():
         return numbers
     return np.where(np.isnan(numbers), _plain(column).str.lower().map(_CLICKS).to_numpy(float), numbers)
 
 
 def read_dates(column: pd.Series, day_first: bool | None = None) -> np.ndarray:
-    """Dates and times as float64 seconds since 1970, in UTC where no offset is written. Numbers are not dates."""
+    """Dates as float64 seconds since 1970, in UTC where no offset is written. Numbers are not dates."""
     if is_datetime64_any_dtype(column):
         return _seconds(pd.to_datetime(column, utc=True))
     text = _plain(column)
-    text = text.where(text.str.contains(_DATE.replace(r"(\d", r"(?:\d")) & (text.str.len() < 50))
+    text = text.where(text.str.contains(DATE) & (text.str.len() < 50))
     seconds = _seconds(pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce"))
     rest = np.isnan(seconds) & text.notna().to_numpy()
     if rest.any():
@@ -153,7 +172,7 @@ def read_dates(column: pd.Series, day_first: bool | None = None) -> np.ndarray:
 
 
 def _is_day_first(text: pd.Series) -> bool:
-    parts = text.str.extract(_DAY_AND_MONTH).astype(float)
+    parts = text.str.extract(r"^(\d\d?)[-/.](\d\d?)[-/.]").astype(float)
     first, second = parts[0], parts[1]
     day_first, month_first = (first > 12).any(), (second > 12).any()
     doubtful = text[(first.notna() & (first != second)).to_numpy()]

@@ -35,11 +35,24 @@ def type_columns(frame: pd.DataFrame, format: TableFormat = AUTOMATIC) -> tuple[
 
 
 def table_decimal(columns: list[pd.Series]) -> str:
-    """One decimal mark for the table, so that a column of 1,234 is read as its neighbours show."""
+    """The table's decimal mark, so that a column of 1,234 is read as its neighbours show."""
     text = [column for column in columns if column.dtype in ("str", object)]
-    if not any(cells.plain_numbers(column) is None and _has(column, r"\d,\d") for column in text):
+    marked = [column for column in text if _has(column, r"\d[.,]\d")]
+    if not any(_has(column, r"\d,\d|\d\.\d{3}\.\d") for column in marked):
         return "."
-    return cells.decimal_mark(column for column in text if _has(column, r"\d[.,]\d"))
+    return cells.decimal_mark(marked)
+
+
+def merge_spellings(text: pd.Series, notes: list[str]) -> pd.Series:
+    """Give each category its commonest spelling."""
+    usual: dict[str, str] = {}
+    spelling = {name: usual.setdefault(cells.spelling_key(name), name) for name in text.value_counts().index}
+    if not (changed := [name for name in spelling if spelling[name] != name]):
+        return text
+    notes.append(
+        f"In {text.name!r}, read {cells.listed(changed, 5)} as {cells.listed(map(spelling.get, changed), 5)}."
+    )
+    return text.map(spelling)
 
 
 def check_finite(numbers: np.ndarray, column: pd.Series) -> None:
@@ -53,24 +66,29 @@ def check_finite(numbers: np.ndarray, column: pd.Series) -> None:
 
 
 def _has(column: pd.Series, pattern: str) -> bool:
-    return bool(column.astype("str").str.contains(pattern).any())
+    return bool(column.astype("str").drop_duplicates().str.contains(pattern).any())
 
 
 def _read_column(
     column: pd.Series, decimal: str, day_first: bool | None, notes: list[str]
 ) -> tuple[str, pd.Series | np.ndarray | None]:
     if isinstance(column.dtype, pd.CategoricalDtype) or is_bool_dtype(column):
-        return _as_categories(column)
+        return _as_categories(column, notes)
     if not is_datetime64_any_dtype(column) and not _has_leading_zeros(column):
         numbers = cells.read_numbers(column, decimal)
         if _fits(numbers, column, "numbers", notes):
             check_finite(numbers, column)
             return ("Dropped as ids", None) if _counts_rows(numbers, column) else ("Numbers", numbers)
-    if not is_numeric_dtype(column):
+    if is_datetime64_any_dtype(column) or _mostly_dates(column):
         seconds = cells.read_dates(column, day_first)
         if _fits(seconds, column, "dates", notes):
             return "Dates", pd.to_datetime(pd.Series(seconds, column.index), unit="s", utc=True)
-    return _as_categories(column)
+    return _as_categories(column, notes)
+
+
+def _mostly_dates(column: pd.Series) -> bool:
+    present = column[~cells.is_missing(column)].astype("str")
+    return bool(present.str.contains(cells.DATE).sum() > len(present) / 2)
 
 
 def _has_leading_zeros(column: pd.Series) -> bool:
@@ -107,7 +125,7 @@ def _counts_rows(numbers: np.ndarray, column: pd.Series) -> bool:
     return unnamed or bool((np.diff(numbers) > 0).all() or np.ptp(numbers) < 2 * len(numbers))
 
 
-def _as_categories(column: pd.Series) -> tuple[str, pd.Series | None]:
+def _as_categories(column: pd.Series, notes: list[str]) -> tuple[str, pd.Series | None]:
     text = cells.read_text(column)
     # Among words, "none" is more often an answer than the lack of one.
     text = text.mask(cells.is_missing(text) & (text.str.lower() != "none"))
@@ -118,4 +136,4 @@ def _as_categories(column: pd.Series) -> tuple[str, pd.Series | None]:
     if isinstance(column.dtype, pd.CategoricalDtype):
         declared = cells.read_text(column.cat.categories.to_series()).unique()
         return "Categories", text.astype(pd.CategoricalDtype(declared))
-    return "Categories", text.astype("category")
+    return "Categories", merge_spellings(text, notes).astype("category")

@@ -22,6 +22,8 @@ def read_rows(path: Path, format: TableFormat, notes: list[str]) -> Iterator[Row
     sample = peek_lines(path, skipped + SAMPLE_ROWS, format.encoding)[skipped:]
     declared = re.fullmatch(r'"?sep=([^"])"?', sample[0]) if sample else None
     separator = format.separator or (declared[1] if declared else _find_separator(sample))
+    if separator == ";" and format.decimal is None:
+        _check_points(sample, path)
     skipped += bool(declared)
     blocks = read_blocks(path, format.encoding, notes=notes)
     lines = chain.from_iterable(block.data.splitlines(keepends=True) for block in blocks)
@@ -31,6 +33,8 @@ def read_rows(path: Path, format: TableFormat, notes: list[str]) -> Iterator[Row
     cells: list[str] = []
     try:
         for cells, lines_read in rows:
+            if skipped + lines_read > line and _swallows_rows(cells, separator):
+                raise BanditError(f"{path}, line {line}: a quote is not closed until a later row.")
             yield line, cells
             start, line = line, skipped + lines_read + 1
     except csv.Error as error:
@@ -48,6 +52,23 @@ def _split(lines: Iterable[str], separator: str) -> Iterator[tuple[list[str], in
         lines = (line.strip() + "\n" for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     return ((cells, reader.line_num) for cells in reader)
+
+
+def _swallows_rows(cells: list[str], separator: str) -> bool:
+    """Whether each line of a row that spans several is a whole row: the work of two stray quotes."""
+    counts = {line.count(separator) for line in separator.join(cells).split("\n")}
+    return len(cells) > 2 and counts == {len(cells) - 1}
+
+
+def _check_points(sample: list[str], path: Path) -> None:
+    """Semicolons come from countries that write a thousand as 1.000, so that needs other evidence."""
+    cells = (cell.strip('" ') for line in sample for cell in line.split(";"))
+    marked = [cell for cell in cells if re.fullmatch(r"-?\d+(\.\d{3})*[.,]\d+", cell)]
+    if marked and all(re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cell) for cell in marked):
+        raise BanditError(
+            f"{path}: {marked[0]!r} could have a decimal point or a thousands point. "
+            "Set --data.decimal to '.' or ','."
+        )
 
 
 def _find_separator(sample: list[str]) -> str:

@@ -10,6 +10,7 @@ from pandas.api.types import is_datetime64_any_dtype, is_float_dtype
 from lightning_bandits.errors import BanditError
 from lightning_bandits.tables import cells
 from lightning_bandits.tables.columns import check_finite, table_decimal, type_columns
+from lightning_bandits.tables.format import AUTOMATIC, TableFormat
 from lightning_bandits.tables.reader import check_size
 
 Style = Literal["recipe", "paper"]
@@ -38,23 +39,25 @@ class Column:
     ranks: list[float] = field(default_factory=list)
     """The share of rows below each knot, with ties counted half. Empty if the column is not ranked."""
 
-    def read(self, column: pd.Series, decimal: str = ".") -> np.ndarray:
-        """Numbers, seconds or positions in `categories` (one past them for any other), with NaN for missing."""
+    def read(self, column: pd.Series, format: TableFormat = AUTOMATIC) -> np.ndarray:
+        """Numbers, seconds or positions in `categories` (one past them for any other); NaN if missing."""
         if self.kind == "category":
             return self._positions(cells.read_text(column))
-        values = cells.read_dates(column) if self.kind == "date" else cells.read_numbers(column, decimal)
+        if self.kind == "date":
+            return cells.read_dates(column, format.day_first)
+        values = cells.read_numbers(column, format.decimal)
         check_finite(values, column)
         return values
 
     def _positions(self, text: pd.Series) -> np.ndarray:
         exact = {name: place for place, name in enumerate(self.categories)}
         # Other readers drop a code's leading zeros, and people change letter case.
-        loose = {name.casefold().lstrip("0"): place for name, place in exact.items()}
+        loose = {cells.spelling_key(name).lstrip("0"): place for name, place in exact.items()}
         codes, names = pd.factorize(text)
         places = [
             exact.get(name, np.nan)
             if name in exact or name.lower() in cells.MISSING
-            else loose.get(name.casefold().lstrip("0"), len(exact))
+            else loose.get(cells.spelling_key(name).lstrip("0"), len(exact))
             for name in names
         ]
         return np.array(places, float)[codes]
@@ -114,11 +117,11 @@ class Encoder:
                 f"Scaled {len(pixels):,} columns together, like pixels, because they share one range."
             )
         columns, centre, variance = [], [], 0.0
-        for name, cells_of_column in typed.items():
-            column = _describe(cells_of_column)
+        for name, series in typed.items():
+            column = _describe(series)
             if column.kind == "category":
-                _fit_categories(column, cells_of_column, notes)
-            values = column.read(cells_of_column)
+                _fit_categories(column, series, notes)
+            values = column.read(series)
             column.has_missing = bool(np.isnan(values).any())
             if column.kind != "category":
                 _fit_numbers(column, values[~np.isnan(values)], pixels.get(name))
@@ -128,15 +131,17 @@ class Encoder:
             variance += outputs.var(axis=0).sum()
         return cls(style, columns, centre, float(np.sqrt(MEAN_SQUARED_LENGTH / variance)), notes)
 
-    def transform(self, frame: pd.DataFrame) -> np.ndarray:
+    def transform(self, frame: pd.DataFrame, format: TableFormat = AUTOMATIC) -> np.ndarray:
         """A float32 array of (rows, width). The frame may hold text, and other columns too, in any order."""
         check_size(len(frame), self.width, "The encoded table")
         given = self._find_columns(frame)
-        decimal = table_decimal([cells_of for column, cells_of in given if column.kind == "number"])
+        if format.decimal is None:
+            decimal = table_decimal([series for column, series in given if column.kind == "number"])
+            format = format.model_copy(update={"decimal": decimal})
         encoded = np.empty((self.width, len(frame)), np.float32 if self.style == "recipe" else float)
         start = 0
-        for column, cells_of_column in given:
-            values = column.read(cells_of_column, decimal)
+        for column, series in given:
+            values = column.read(series, format)
             if self.style == "recipe":
                 outputs = column.expand(values)
                 outputs = (outputs - self.centre[start : start + outputs.shape[1]]) * self.scale
@@ -188,7 +193,7 @@ def _fit_categories(column: Column, values: pd.Series, notes: list[str]) -> None
     column.has_other = len(counts) > MOST_CATEGORIES
     if column.has_other:
         notes.append(
-            f"{column.name!r} has {len(counts):,} categories; all but the commonest {MOST_CATEGORIES} count as one."
+            f"{column.name!r} has {len(counts):,} categories; the commonest {MOST_CATEGORIES} are kept apart."
         )
 
 

@@ -1,6 +1,5 @@
 """A table with a class for each row, which becomes a bandit with one arm for each class."""
 
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,13 +9,15 @@ import pandas as pd
 from lightning_bandits import limits
 from lightning_bandits.errors import BanditError
 from lightning_bandits.tables import cells
-from lightning_bandits.tables.columns import type_columns
+from lightning_bandits.tables.columns import merge_spellings, type_columns
 from lightning_bandits.tables.format import AUTOMATIC, TableFormat
 from lightning_bandits.tables.reader import read_table
 
 _USUAL_TARGETS = ("class", "target", "label")
 _PLAINLY_CLASSES = 50
 """Up to this many distinct labels are taken as classes, however few rows each has."""
+_PLAINLY_AMOUNTS = 2_000
+"""So many distinct numbers are taken as amounts, however many rows each has."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def label_frame(
     if len(unlabelled := text.index[text == ""]):
         notes.append(f"Dropped {len(unlabelled):,} row(s) with no label, from line {unlabelled[0]}.")
         frame, text = frame[text != ""], text[text != ""]
-    classes = _find_classes(text, notes)
+    classes = _find_classes(text)
     features, column_notes = type_columns(frame.drop(columns=target), format)
     labels = pd.Index(classes).get_indexer(text).astype(np.int64)
     return LabelledTable(features.reset_index(drop=True), labels, classes, notes + column_notes)
@@ -61,43 +62,41 @@ def _usual_target(frame: pd.DataFrame, notes: list[str]) -> str:
     usual = [name for name in frame.columns if cells.name_key(name) in _USUAL_TARGETS]
     if len(usual) != 1:
         raise BanditError(
-            f"Name the column of classes with --data.target. The columns are {cells.listed(frame.columns, 30)}."
+            "Name the column of classes with --data.target. "
+            f"The columns are {cells.listed(frame.columns, 30)}."
         )
     notes.append(f"The classes are in the column {usual[0]!r}. For another, set --data.target.")
     return str(usual[0])
 
 
 def _read_labels(column: pd.Series, notes: list[str]) -> pd.Series:
-    """The labels as text, with "" for none. NA and None are classes, unless all the others are numbers."""
+    """The labels as text, with "" for none. None is a class, and so is NA unless the others are numbers."""
     text = cells.read_text(column)
-    absent = cells.is_missing(text)
+    absent = cells.is_missing(text) & (text.str.lower() != "none").to_numpy()
     others = text[~absent]
     if others.nunique() > 1 and cells.plain_numbers(others) is not None:
         return text.mask(absent, "")
-    text = text.mask(text.isin(["?", "NaN", "nan", "<NA>"]) | (absent & text.str.startswith("#")), "")
+    text = text.mask(absent & text.str.match(r"\?|NaN|nan|<NA>|#|\\N"), "")
     if len(kept := text[absent & (text != "").to_numpy()].unique()):
         notes.append(f"Kept as a class: {cells.listed(kept)}. Leave a label empty if the row has none.")
-    return text
+    return merge_spellings(text, notes)
 
 
-def _find_classes(text: pd.Series, notes: list[str]) -> list[str]:
+def _find_classes(text: pd.Series) -> list[str]:
     classes = sorted(text.unique())
     if len(classes) < 2:
         found = f"only one class, {cells.listed(classes)}" if classes else "no labels"
         raise BanditError(f"The column {text.name!r} has {found}. A bandit needs at least two classes.")
     numbers = cells.read_numbers(pd.Series(classes), ".")
-    measured = bool((numbers % 1 > 0).any()) if np.isfinite(numbers).all() else False
+    measured = np.isfinite(numbers).all() and (len(classes) >= _PLAINLY_AMOUNTS or (numbers % 1).any())
     singles = (text.value_counts() == 1).sum()
     if len(classes) > _PLAINLY_CLASSES and (measured or singles > len(classes) / 3):
         raise BanditError(
-            f"The column {text.name!r} has {len(classes):,} distinct values in {len(text):,} rows, so it is a "
-            "measurement or an id, not a class. Group its values, or choose another --data.target."
+            f"The column {text.name!r} has {len(classes):,} distinct values in {len(text):,} rows, so it "
+            "is a measurement or an id, not a class. Group its values, or choose another --data.target."
         )
     if len(classes) > limits.MAX_ARMS:
         raise BanditError(
             f"The column {text.name!r} has {len(classes):,} classes; the limit is {limits.MAX_ARMS:,} arms."
         )
-    spellings = Counter(name.casefold().rstrip(".") for name in classes)
-    if alike := [name for name in classes if spellings[name.casefold().rstrip(".")] > 1]:
-        notes.append(f"These classes are spelt almost alike, and are kept apart: {cells.listed(alike)}.")
     return [classes[place] for place in np.argsort(numbers, kind="stable")]

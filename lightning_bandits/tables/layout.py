@@ -47,6 +47,10 @@ def find_layout(
             f"No header, so the columns are column1 to column{width}. To undo that, set --data.header."
         )
         return [f"column{place + 1}" for place in range(width)], start
+    if format.header is None and not any(map(_is_word, first)):
+        notes.append(
+            f"Took the numbers on line {sample[start][0]} as names. To undo that, set --data.header."
+        )
     if len(first) == width - 1 and columns and any(columns[-1]) and len(set(columns[0])) == len(body):
         first = ["", *first]  # R writes no cell at all above its row names.
     check_width(len(first), path)
@@ -90,8 +94,8 @@ def _count_titles(rows: list[list[str]], width: int, numeric: list[int]) -> int:
             if max(fullness, default=0) <= sum(map(bool, row)) / 2:
                 return len(fullness)
             break
-        # An index column often has no name, so the first cell counts either way.
-        fullness.append(min(width, 1 + sum(map(bool, row[1:])) + (len(row) == width - 1 > 1)))
+        # An index column often has no name, or no cell, so the first counts either way.
+        fullness.append(min(width, 1 + sum(map(bool, row[1:])) + (len(row) == width - 1 > 1 and not numeric)))
     return fullness.index(max(fullness))
 
 

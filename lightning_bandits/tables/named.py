@@ -21,7 +21,7 @@ _TARGET = "class"
 
 
 def load_named(name: str, directory: Path | None = None, format: TableFormat = AUTOMATIC) -> LabelledTable:
-    """A bundled set, or one of the paper's: from `directory/<name>.csv.gz` if it is there, else from OpenML."""
+    """A bundled set, or one of the paper's: `directory/<name>.csv.gz` if it is there, else OpenML's."""
     name = name.lower()
     if name in BUNDLED:
         return _load_bundled(name)
@@ -37,8 +37,8 @@ def load_named(name: str, directory: Path | None = None, format: TableFormat = A
         frame = openml.fetch(PAPER[name], _TARGET)
     except BanditError as error:
         raise BanditError(
-            f"Cannot get {name} from OpenML: {error} To work offline, save it as {file}, with a header and the "
-            f"labels in a column called {_TARGET}, and pass --data.dir {file.parent}."
+            f"Cannot get {name} from OpenML: {error} To work offline, save it as {file}, with a header "
+            f"and the labels in a column called {_TARGET}, and pass --data.dir {file.parent}."
         ) from error
     return label_frame(frame, _TARGET, AUTOMATIC, [f"Read OpenML's data set {PAPER[name].id}."])
 

@@ -15,7 +15,7 @@ from lightning_bandits.errors import BanditError
 from lightning_bandits.tables import delimited, workbook
 from lightning_bandits.tables.format import AUTOMATIC, TableFormat
 from lightning_bandits.tables.layout import SAMPLE_ROWS, UNNAMED, Row, check_width, find_layout, unique_names
-from lightning_bandits.tables.source import open_bytes, read_bytes
+from lightning_bandits.tables.source import check_expansion, open_bytes, read_bytes
 
 __all__ = ["TableFormat", "check_size", "read_chunks", "read_table"]
 
@@ -80,7 +80,7 @@ def read_table(
 def check_size(rows: int, columns: int, subject: str) -> None:
     if rows * columns > limits.MAX_TABLE_CELLS:
         raise BanditError(
-            f"{subject} has more than the limit of {limits.MAX_TABLE_CELLS:,} cells. Use a sample of its rows."
+            f"{subject} has more than the limit of {limits.MAX_TABLE_CELLS:,} cells. Use fewer rows."
         )
 
 
@@ -102,9 +102,12 @@ def _text_chunks(
     names, start = find_layout(sample, format, path, notes)
     width = len(names)
     named = max((place + 1 for place, name in enumerate(names) if not name.startswith(UNNAMED)), default=0)
+    header = sample[start - 1][1] if start and any(map(str.isalpha, "".join(sample[start - 1][1]))) else None
     lines: list[int] = []
     flat: list[str] = []
     for line, cells in chain(sample[start:], rows):
+        if cells == header:  # Files that were joined end to end repeat it.
+            continue
         if len(cells) != width:
             # A separator at the end of some lines only is harmless.
             if len(cells) >= named and not any(map(str.strip, cells[width:])):
@@ -139,14 +142,23 @@ def _parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
         with pq.ParquetFile(path) as file:
             stored = file.schema_arrow.names
             check_width(len(stored), path)
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            # A run of equal values is stored once, so count a byte for each cell too.
+            unpacked = sum(group.total_byte_size + group.num_rows * len(stored) for group in groups)
+            check_expansion(path, path.stat().st_size, unpacked)
             names = unique_names(["" if name.startswith("__index_level_") else name for name in stored])
             first = 1
             for batch in file.iter_batches(max(1, CHUNK_CELLS // max(1, len(names)))):
-                # Nullable integers keep long ids exact, where floats would round them.
-                frame = batch.rename_columns(names).to_pandas(
-                    ignore_metadata=True, types_mapper={pa.int64(): pd.Int64Dtype()}.get
-                )
-                yield frame.set_axis(pd.RangeIndex(first, first + len(frame)))
-                first += len(frame)
+                yield _typed_frame(batch.rename_columns(names)).set_axis(range(first, first + len(batch)))
+                first += len(batch)
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise BanditError(f"{path} is not a readable Parquet file: {error}") from error
+
+
+def _typed_frame(batch: pa.RecordBatch) -> pd.DataFrame:
+    # Nullable integers keep long ids exact, where floats would round them.
+    frame = batch.to_pandas(ignore_metadata=True, types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+    for field in batch.schema:
+        if "binary" in str(field.type) and not pa.types.is_nested(field.type):
+            frame[field.name] = frame[field.name].astype(object).str.decode("utf-8", "backslashreplace")
+    return frame

@@ -50,7 +50,7 @@ def check_expansion(path: Path, packed: int, unpacked: int) -> None:
     if unpacked > max(limits.FREE_EXPANSION_BYTES, limits.MAX_EXPANSION * packed):
         raise BanditError(
             f"{path} expands to over {limits.MAX_EXPANSION} times its size, which is the limit. "
-            "If you trust it, save it without compression."
+            "If you trust it, save it as plain text."
         )
 
 
@@ -60,9 +60,15 @@ def read_bytes(path: Path, size: int = BLOCK_BYTES) -> Iterator[bytes]:
         packed = stored.read(2) == _GZIP
         stored.seek(0)
         stream = gzip.GzipFile(fileobj=stored) if packed else stored
+        held = []
         while piece := stream.read(size):
             check_expansion(path, stored.tell(), stream.tell())
-            yield piece
+            held.append(piece)
+            # What may yet be refused is held back, so that no time goes into parsing it.
+            if stream.tell() <= limits.MAX_EXPANSION * stored.tell():
+                yield from held
+                held = []
+        yield from held
 
 
 def read_blocks(

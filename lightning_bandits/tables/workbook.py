@@ -21,8 +21,8 @@ def read_rows(path: Path, format: TableFormat, notes: list[str]) -> Iterator[Row
     with open_bytes(path) as stored:
         try:
             # zipfile stops at a member's declared size, so the declared sizes can be trusted.
-            for member in zipfile.ZipFile(stored).infolist():
-                check_expansion(path, member.compress_size, member.file_size)
+            unpacked = sum(member.file_size for member in zipfile.ZipFile(stored).infolist())
+            check_expansion(path, path.stat().st_size, unpacked)
             with warnings.catch_warnings(action="ignore"):  # They concern styles, which are not read.
                 book = openpyxl.load_workbook(stored, read_only=True, data_only=True)
             sheet = _choose_sheet(book.worksheets, format.sheet, path, notes)
