@@ -116,9 +116,14 @@ def read_numbers(column: pd.Series, decimal: str | None = None) -> np.ndarray:
     return numbers[codes]
 
 
+def as_arrow(column: pd.Series) -> pa.Array | pa.ChunkedArray:
+    """Cells as Arrow text. With thousands of columns, pandas' cost for each call is most of the work."""
+    return pa.array((column if column.dtype == "str" else column.astype("str")).array)
+
+
 def plain_numbers(column: pd.Series) -> np.ndarray | None:
     """The fast path, for a column of nothing but numbers as programs write them, and empty cells."""
-    cells = pa.array(column if column.dtype == "str" else column.astype("str"))
+    cells = as_arrow(column)
     if pc.min(pc.binary_length(cells)).as_py() == 0:
         cells = pc.if_else(pc.equal(cells, ""), None, cells)
     with suppress(pa.ArrowInvalid):

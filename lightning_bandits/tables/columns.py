@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 from pandas.api.types import is_bool_dtype, is_datetime64_any_dtype, is_numeric_dtype
 
 from lightning_bandits.errors import BanditError
@@ -14,6 +15,7 @@ from lightning_bandits.tables.layout import UNNAMED
 _FEW = 20
 """So few distinct values make good categories, whatever they look like."""
 _STRAY_SHARE = 0.05
+_GROUPED = r"\d,\d|\d\.\d{3}\.\d"
 
 
 def type_columns(frame: pd.DataFrame, format: TableFormat = AUTOMATIC) -> tuple[pd.DataFrame, list[str]]:
@@ -37,10 +39,9 @@ def type_columns(frame: pd.DataFrame, format: TableFormat = AUTOMATIC) -> tuple[
 def table_decimal(columns: list[pd.Series]) -> str:
     """The table's decimal mark, so that a column of 1,234 is read as its neighbours show."""
     text = [column for column in columns if column.dtype in ("str", object)]
-    marked = [column for column in text if _has(column, r"\d[.,]\d")]
-    if not any(_has(column, r"\d,\d|\d\.\d{3}\.\d") for column in marked):
+    if all(cells.plain_numbers(column) is not None or not _has(column, _GROUPED) for column in text):
         return "."
-    return cells.decimal_mark(marked)
+    return cells.decimal_mark(column for column in text if _has(column, r"\d[.,]\d"))
 
 
 def merge_spellings(text: pd.Series, notes: list[str]) -> pd.Series:
@@ -66,7 +67,7 @@ def check_finite(numbers: np.ndarray, column: pd.Series) -> None:
 
 
 def _has(column: pd.Series, pattern: str) -> bool:
-    return bool(column.astype("str").drop_duplicates().str.contains(pattern).any())
+    return bool(pc.any(pc.match_substring_regex(cells.as_arrow(column).unique(), pattern)).as_py())
 
 
 def _read_column(

@@ -86,7 +86,7 @@ def _mostly_numbers(column: list[str]) -> bool:
 
 def _count_titles(rows: list[list[str]], width: int, numeric: list[int]) -> int:
     """The header is the fullest row above the first row of numbers; what is above the header is title."""
-    fullness = []
+    fullness: list[int] = []
     for row in rows[:_MOST_TITLE_ROWS]:
         numbers = sum(bool(_NUMBER_OR_DATE.fullmatch(row[place])) for place in numeric if place < len(row))
         if len(row) == width and numbers > len(numeric) / 2 and sum(map(bool, row)) > width / 2:
