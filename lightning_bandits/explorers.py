@@ -161,7 +161,7 @@ def _offered(like: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _best(scores: Tensor, mask: Tensor | None) -> Tensor:
-    """Probability 1, shared among the highest scores on offer. It is NaN if one of them is."""
+    """Probability 1, shared among the highest scores on offer. It is NaN if the highest is not finite."""
     offered = scores if mask is None else scores.masked_fill(~mask, -math.inf)
-    best = (offered == offered.amax(2, keepdim=True)).double()
+    best = (offered - offered.amax(2, keepdim=True) == 0).double()
     return best / best.sum(2, keepdim=True)

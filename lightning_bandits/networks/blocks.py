@@ -14,7 +14,7 @@ from lightning_bandits.networks.layers import Layer
 from lightning_bandits.networks.mlp import MLP
 from lightning_bandits.types import Examples, Rounds
 
-_CACHED_VALUES = 100_000  # hidden activations per piece of work, so that they stay in a core's cache
+_CACHED_VALUES = 150_000  # hidden activations per piece of work, so that they stay in a core's cache
 
 
 class BlockMLP(MLP):

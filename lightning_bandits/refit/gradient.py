@@ -119,18 +119,17 @@ class GradientRefit(Refit):
         rate = schedule.rate
         if schedule.decay_steps is not None:
             rate /= (1 + self.steps_taken / schedule.decay_steps) ** 0.5
-        # The penalty's gradient is penalty (w - w_1); the optimiser's weight decay supplies the w.
-        if schedule.anchor == "start":
-            torch._foreach_add_(gradients, self.start, alpha=-penalty)
+        # Subtracting first gives an untouched weight a gradient of exactly 0; Adam would amplify rounding.
+        drift = torch._foreach_sub(weights, self.start) if schedule.anchor == "start" else weights
+        torch._foreach_add_(gradients, drift, alpha=penalty)
         if schedule.optimizer == "sgd":
-            torch._foreach_mul_(weights, 1 - rate * penalty)
             torch._foreach_add_(weights, gradients, alpha=-rate)
         else:
             # This is the kernel of torch.optim.Adam(fused=True), whose Python side would double a round.
             clocks = [self._clock.fill_(self.steps_taken)] * len(weights)
             torch._fused_adam_(
                 weights, gradients, self._means, self._squares, [], clocks,
-                lr=rate, beta1=0.9, beta2=0.99, weight_decay=penalty, eps=1e-8, amsgrad=False, maximize=False,
+                lr=rate, beta1=0.9, beta2=0.99, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
             )  # fmt: skip
         if schedule.average is not None:
             step = min(1.0, max(schedule.average, 30 / self.steps_taken))
