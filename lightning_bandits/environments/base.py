@@ -14,6 +14,8 @@ class Environment(ABC):
     problem: Problem
     length: int | None = None
     """How many rounds there are, unless they never end."""
+    window: int | None = None
+    """The size of the training window, if the protocol fixes it."""
 
     @abstractmethod
     def offer(self, start: int, stop: int) -> Rounds:

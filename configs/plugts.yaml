@@ -1,0 +1,2 @@
+algorithm: plugts
+seeds: 8

@@ -1,0 +1,7 @@
+"""Lightning callbacks."""
+
+from lightning_bandits.callbacks.checkpointing import Checkpointer
+from lightning_bandits.callbacks.posterior import PosteriorCallback
+from lightning_bandits.callbacks.reporting import Reporter
+
+__all__ = ["Checkpointer", "PosteriorCallback", "Reporter"]

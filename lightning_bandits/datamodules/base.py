@@ -1,0 +1,78 @@
+"""The stream of batches that a Trainer runs through."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningDataModule
+
+from lightning_bandits.environments.base import Environment
+from lightning_bandits.types import Examples, Rounds, Selection
+
+
+@dataclass(slots=True)
+class Batch:
+    """The rounds that are decided between two refits, and what becomes of them."""
+
+    start: int
+    stop: int
+    rounds: Rounds
+    selection: Selection | None = None
+    examples: Examples | None = None
+
+    def crosses(self, interval: int) -> bool:
+        """Whether it completes a multiple of so many rounds."""
+        return self.start // interval != self.stop // interval
+
+
+@dataclass
+class RoundStream:
+    environment: Environment
+    stop: int
+    delay: int
+    start: int = 0
+
+    def __len__(self) -> int:
+        return len(range(self.start, self.stop, self.delay))
+
+    def __iter__(self) -> Iterator[Batch]:
+        for start in range(self.start, self.stop, self.delay):
+            stop = min(start + self.delay, self.stop)
+            yield Batch(start, stop, self.environment.offer(start, stop))
+
+
+class BanditDataModule(LightningDataModule, ABC):
+    """A subclass builds the environment. Feedback comes in groups of `delay` rounds."""
+
+    name = "custom"
+    stream: RoundStream
+
+    def __init__(self, rounds: int | None = None, delay: int = 1) -> None:
+        super().__init__()
+        self.rounds, self.delay = rounds, delay
+        self.notes: list[str] = []
+
+    @abstractmethod
+    def environment(self, seeds: Sequence[int], device: torch.device, dtype: torch.dtype) -> Environment: ...
+
+    def fingerprint(self) -> str:
+        """What tells this data from other data, so that a checkpoint is not resumed on the wrong one."""
+        return type(self).__name__
+
+    def policy_inputs(self) -> dict[str, Any]:
+        """The arms' names and the fitted preprocessing, as plain values to save with a policy."""
+        return {}
+
+    def open(self, seeds: Sequence[int], device: torch.device, dtype: torch.dtype) -> RoundStream:
+        environment = self.environment(seeds, device, dtype)
+        stop = min((limit for limit in (self.rounds, environment.length) if limit), default=10_000)
+        self.stream = RoundStream(environment, stop, self.delay)
+        return self.stream
+
+    def train_dataloader(self) -> RoundStream:
+        return self.stream
+
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        return batch  # the environment already lives there

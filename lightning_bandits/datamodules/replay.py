@@ -1,0 +1,42 @@
+"""A click log, replayed a partition at a time."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from lightning_bandits.datamodules.base import BanditDataModule
+from lightning_bandits.environments.replay import ReplayEnvironment, check_replayable
+from lightning_bandits.logs.log import ClickLog
+from lightning_bandits.logs.scaling import LogScaling
+
+
+class ReplayDataModule(BanditDataModule):
+    def __init__(
+        self,
+        log: ClickLog,
+        name: str = "log",
+        partition: int = 80_000,
+        initial: int | None = None,
+        rounds: int | None = None,
+    ) -> None:
+        super().__init__(rounds, delay=partition)
+        self.log, self.name, self.initial = log, name, initial or partition
+        check_replayable(log, self.initial)
+        self.notes = list(log.notes)
+        if log.synthetic:
+            self.notes.append("This log is synthetic: its clicks say nothing about any real site.")
+        if not log.uniform:
+            self.notes.append("The log is not uniform, so matches are thinned by rejection sampling.")
+
+    def environment(
+        self, seeds: Sequence[int], device: torch.device, dtype: torch.dtype
+    ) -> ReplayEnvironment:
+        return ReplayEnvironment(self.log, self.initial, seeds, device, dtype)
+
+    def fingerprint(self) -> str:
+        return f"{self.log.fingerprint}/{self.initial}"
+
+    def policy_inputs(self) -> dict[str, Any]:
+        return {"arms": self.log.items, "scaling": asdict(LogScaling.of(self.log))}

@@ -1,0 +1,52 @@
+"""A labelled table, preprocessed and played row by row."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lightning_bandits.datamodules.base import BanditDataModule
+from lightning_bandits.environments.table import TableEnvironment
+from lightning_bandits.errors import BanditError
+from lightning_bandits.randomness import generator
+from lightning_bandits.tables.encoder import Encoder, Style
+from lightning_bandits.tables.labelled import LabelledTable
+
+
+class TableDataModule(BanditDataModule):
+    def __init__(
+        self,
+        table: LabelledTable,
+        name: str = "table",
+        preprocessing: Style = "recipe",
+        rounds: int | None = None,
+        delay: int = 1,
+    ) -> None:
+        super().__init__(rounds, delay)
+        self.name, self.classes = name, table.classes
+        self.encoder = Encoder.fit(table.features, preprocessing)
+        self.features = torch.from_numpy(self.encoder.transform(table.features))
+        self.labels = torch.tensor(table.labels, device="cpu")
+        self.notes = list(dict.fromkeys([*table.notes, *self.encoder.notes]))
+
+    def set_aside(self, rows: int, play_them: bool) -> None:
+        """Split off random rows, the same ones for every seed, and keep either those or the rest."""
+        if rows >= len(self.labels):
+            raise BanditError(f"data.holdout is {rows:,}, but the table has only {len(self.labels):,} rows.")
+        order = torch.randperm(len(self.labels), generator=generator(0, "holdout"), device="cpu")
+        kept = order[:rows] if play_them else order[rows:]
+        self.features, self.labels = self.features[kept], self.labels[kept]
+
+    def environment(self, seeds: Sequence[int], device: torch.device, dtype: torch.dtype) -> TableEnvironment:
+        return TableEnvironment(
+            self.features.to(device, dtype), self.labels.to(device), len(self.classes), seeds
+        )
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(self.features.contiguous().numpy().data)
+        digest.update(self.labels.numpy().data)
+        return digest.hexdigest()
+
+    def policy_inputs(self) -> dict[str, Any]:
+        return {"arms": self.classes, "encoder": self.encoder.state()}

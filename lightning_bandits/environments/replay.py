@@ -1,0 +1,104 @@
+"""Algorithm 5's world: a choice counts only where the log showed the same item."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_bandits.environments.base import Environment
+from lightning_bandits.errors import BanditError
+from lightning_bandits.logs.events import Events
+from lightning_bandits.logs.log import ClickLog
+from lightning_bandits.logs.scaling import LogScaling
+from lightning_bandits.problem import Problem
+from lightning_bandits.randomness import Randomness
+from lightning_bandits.types import Examples, Feedback, Rounds
+
+_FEWEST_MATCHES = 100  # below this, thinning a log leaves nothing to judge a policy by
+
+
+class ReplayEnvironment(Environment):
+    """Round 0 is the first event after the initial set. Every seed sees the same events."""
+
+    def __init__(
+        self, log: ClickLog, initial: int, seeds: Sequence[int], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        check_replayable(log, initial)
+        self.log, self.initial, self.dtype = log, initial, dtype
+        self.scaling = LogScaling.of(log)
+        self.random = Randomness(seeds, "rejection", device)
+        self.length, self.window = len(log) - initial, initial
+        self._latest: tuple[tuple[int, int], Events] | None = None
+        self.problem = Problem(
+            log.most_candidates,
+            context_size=max(len(log.context_names), 1),
+            typical_reward=float(self._events(-initial, 0).click.mean()),
+            unit_rewards=log.reward_range[0] >= 0 and log.reward_range[1] <= 1,
+            item_features=torch.from_numpy(self.scaling.item_features(log)),
+        )
+
+    def initial_examples(self) -> Examples:
+        events = self._events(-self.initial, 0)
+        played = self.offer(-self.initial, 0).played(self._shared(events.shown))
+        return Examples(played, self._shared(events.click))
+
+    def offer(self, start: int, stop: int) -> Rounds:
+        events = self._events(start, stop)
+        context = self._shared(self.scaling.context(self.log.context_names, events.context))
+        present = events.pools >= 0
+        mask = None if present.all() else self._shared(present[events.pool])
+        return Rounds(context, arms=self._shared(events.pools.clip(0)[events.pool]), mask=mask)
+
+    def respond(self, start: int, stop: int, action: Tensor) -> Feedback:
+        events = self._events(start, stop)
+        kept = action == self._shared(events.shown)
+        if not self.log.uniform:
+            # Rejection sampling: every item then survives with the same chance, as if shown uniformly.
+            chance = self.log.smallest_propensity / events.propensity
+            kept &= self.random.fork(start).uniform(len(events)) < self._shared(chance)
+        return Feedback(self._shared(events.click) * kept, kept=kept)
+
+    def tally(self, start: int, stop: int, action: Tensor, feedback: Feedback) -> dict[str, Tensor]:
+        """One row for the whole partition."""
+        assert feedback.kept is not None
+        events = self._events(start, stop)
+        matched = feedback.kept.sum(1, keepdim=True)
+        row = {"events": torch.full_like(matched, len(events)), "matched": matched}
+        row["reward"] = feedback.reward.sum(1, keepdim=True, dtype=torch.float64)
+        if events.rates is not None:
+            rates, sizes = self._shared(events.rates), (events.pools >= 0).sum(1)[events.pool]
+            row["expected_rate"] = rates.gather(2, action.unsqueeze(2)).double().mean(1)
+            row["oracle_rate"] = torch.full_like(row["reward"], float(rates[0].amax(1).double().mean()))
+            row["random_rate"] = torch.full_like(
+                row["reward"], np.mean(rates[0].sum(1).cpu().numpy() / sizes)
+            )
+        return row
+
+    def _events(self, start: int, stop: int) -> Events:
+        if self._latest is None or self._latest[0] != (start, stop):
+            self._latest = (start, stop), self.log.read(self.initial + start, self.initial + stop)
+        return self._latest[1]
+
+    def _shared(self, values: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(values).to(self.random.device)
+        tensor = tensor.to(self.dtype) if tensor.dtype == torch.float32 else tensor
+        return tensor.expand(len(self.random.seeds), *tensor.shape)
+
+
+def check_replayable(log: ClickLog, initial: int) -> None:
+    if len(log) <= initial:
+        raise BanditError(
+            f"The log has {len(log):,} events, and the first {initial:,} are the initial set. Lower "
+            "--data.initial, or --data.partition, which it defaults to."
+        )
+    log.require_propensities()
+    if not log.uniform:
+        assert log.smallest_propensity is not None
+        matches = (len(log) - initial) * log.smallest_propensity
+        if matches < _FEWEST_MATCHES:
+            raise BanditError(
+                "The log is not uniform, so plain replay would be biased. Rejection sampling at its smallest "
+                f"propensity, {log.smallest_propensity:.2g}, would keep about {matches:.2g} events, which is "
+                f"fewer than {_FEWEST_MATCHES}. Use `lightning-bandits evaluate` on this log."
+            )

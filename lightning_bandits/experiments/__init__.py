@@ -1,0 +1,1 @@
+"""Assembling runs and comparisons from their settings."""

@@ -1,0 +1,94 @@
+"""What a run will take: its memory, before any is spent, and its threads."""
+
+import os
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+import psutil
+import torch
+
+from lightning_bandits.assembly import build_network
+from lightning_bandits.datamodules.base import RoundStream
+from lightning_bandits.errors import BanditError
+from lightning_bandits.experiments.settings import RunSettings
+from lightning_bandits.features import choose_layers
+from lightning_bandits.precision import entries
+from lightning_bandits.problem import Problem
+
+_WEIGHTS_PER_THREAD = 200_000  # with fewer, waking a thread costs more than it saves
+
+
+def count_weights(settings: RunSettings, problem: Problem) -> int:
+    """About how many one seed's built-in network has."""
+    hidden, inputs, outputs = settings.network.hidden, problem.candidate_size or problem.context_size, 1
+    if problem.item_features is not None:
+        size = settings.network.embedding
+        embedded = (inputs + len(problem.item_features)) * size
+        return embedded + sum(
+            a * b for a, b in pairwise([2 * size + problem.item_features.shape[1], *hidden, 1])
+        )
+    if settings.network.kind != "auto":
+        inputs *= problem.arms
+    elif not problem.candidate_size:
+        outputs = problem.arms
+    return sum((a + 1) * b for a, b in pairwise([inputs, *hidden, outputs]))
+
+
+def choose_threads(settings: RunSettings, problem: Problem, seeds: int, ranks: int) -> int:
+    if settings.threads is not None:
+        return settings.threads
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(cores // ranks, psutil.cpu_count(logical=False) or cores)
+    if (cap := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        cores = min(cores, int(cap))
+    return max(1, min(cores, seeds * count_weights(settings, problem) // _WEIGHTS_PER_THREAD))
+
+
+def check_memory(settings: RunSettings, stream: RoundStream, seeds: int, available: int) -> None:
+    """Refuse a run whose `seeds` would need more than the available bytes."""
+    problem, size = stream.environment.problem, 8 if settings.dtype == "float64" else 4
+    rows = stream.environment.window or min(settings.refit.window or stream.stop, stream.stop)
+    batch, width = min(stream.delay, stream.stop), sum(settings.network.hidden)
+    step_rows = rows if settings.refit.batches == "full" else settings.refit.batch_size
+    scored = min(batch, 512) * (1 if problem.item_features is None and problem.context_size else problem.arms)
+    # Beside the weights: w_1, the average, Adam's two moments and a gradient. A checkpoint copies the history.
+    needs = {
+        "the networks (lower --network.hidden)": 6 * size * count_weights(settings, problem),
+        "the history (set --refit.window, or lower --rounds or --data.initial)": (
+            2 * rows * (size * (problem.context_size + problem.candidate_size + 1) + 8)
+        ),
+        "one batch (lower --refit.batch_size, --delay or --data.partition)": (
+            3 * size * (step_rows + scored) * width
+            + batch * (size * problem.arms * problem.candidate_size + 64)
+        ),
+        "the results (lower --rounds)": 0 if stream.environment.window else 64 * stream.stop,
+        "the order of the rows": 0 if stream.environment.window else 16 * (stream.environment.length or 0),
+    }
+    if seeds * sum(needs.values()) <= available:
+        needs["Z (set --explorer.precision diagonal)"] = 3 * 8 * _precision_entries(settings, problem)
+    if (total := seeds * sum(needs.values())) > available:
+        largest = max(needs, key=needs.__getitem__)
+        raise BanditError(
+            f"This run needs about {total / 2**30:,.1f} GiB, and {available / 2**30:,.1f} GiB are free. "
+            f"The largest part, {seeds * needs[largest] / 2**30:,.1f} GiB, is {largest}. "
+            "Every part grows with --seeds."
+        )
+
+
+def free_memory(device: torch.device, processes: int) -> int:
+    """Bytes for one process, within a container's limit if there is one."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    available = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return available // processes
+
+
+def _precision_entries(settings: RunSettings, problem: Problem) -> int:
+    network, explorer = build_network(settings, problem, [0]), settings.explorer
+    shapes = network.feature_shapes(choose_layers(network.layer_names, explorer.layers))
+    has_posterior = explorer.rule in ("thompson", "ucb") and explorer.class_path is None
+    for_ridge = entries("full", shapes) if settings.refit.solver == "ridge" else 0
+    return for_ridge + (entries(explorer.precision, shapes) if has_posterior else 0)

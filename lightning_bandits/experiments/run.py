@@ -1,0 +1,144 @@
+"""One run: from its settings to a folder of results."""
+
+import logging
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pytorch_lightning import Trainer
+
+from lightning_bandits.callbacks import Checkpointer, PosteriorCallback, Reporter
+from lightning_bandits.datamodules import BanditDataModule
+from lightning_bandits.distributed import explaining_lost_ranks
+from lightning_bandits.errors import BanditError
+from lightning_bandits.experiments import resources, resuming
+from lightning_bandits.experiments.data import load_data
+from lightning_bandits.experiments.settings import RunSettings
+from lightning_bandits.experiments.tracking import WandbRun, resolve_mode
+from lightning_bandits.experiments.trainer import build_trainer, trainer_options
+from lightning_bandits.files import claim_folder
+from lightning_bandits.module import BanditModule
+from lightning_bandits.reports import run_folder
+from lightning_bandits.text import for_terminal
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    summary: dict[str, Any]
+    stopped_by: int | None
+    """The signal that ended the run early, if one did."""
+
+
+def run(
+    settings: RunSettings, data: BanditDataModule | None = None, folder: Path | None = None
+) -> Outcome | None:
+    """Play the run and write its folder. Ranks above 0 return nothing.
+
+    `data` is used in place of loading it again, and `folder` as it is, without claiming a new one.
+    """
+    options = trainer_options(settings.trainer)
+    trainer = build_trainer(options)
+    if not trainer.is_global_zero:
+        logging.getLogger("lightning_bandits").setLevel(logging.ERROR)
+    data = data or load_data(settings)
+    module = prepare(settings, data, trainer)
+    checkpoint = module.resume_from = settings.ckpt_path and resuming.load_checkpoint(
+        settings.ckpt_path, settings, data
+    )
+    tracker = None
+    if trainer.is_global_zero:
+        mode = resolve_mode(settings.wandb.mode)
+        folder = folder or _choose_folder(settings, data)
+        config = run_folder.write_config(folder, settings)
+        if mode != "disabled":
+            tracker = WandbRun(settings.wandb, mode, folder, config | {"dataset": data.name})
+            trainer.loggers = [*trainer.loggers, tracker]
+    checkpointer = Checkpointer(
+        (folder or Path()) / run_folder.CHECKPOINT,
+        resuming.identity(settings, data),
+        settings.checkpoint_every,
+        settings.checkpoint_seconds,
+    )
+    reporter = Reporter(settings.log_every, options.get("enable_progress_bar") is not False)
+    callbacks = [PosteriorCallback(), *trainer.callbacks, reporter]  # type: ignore[attr-defined]
+    trainer.callbacks = callbacks + [checkpointer] * (options.get("enable_checkpointing") is not False)  # type: ignore[attr-defined]
+    for callback in callbacks:
+        if checkpoint and callback.state_key in checkpoint["callbacks"]:
+            callback.load_state_dict(checkpoint["callbacks"][callback.state_key])
+    del checkpoint
+    summary = None
+    try:
+        with explaining_lost_ranks():
+            trainer.fit(module, datamodule=data)
+        if folder is None or not trainer.is_global_zero:
+            return None
+        if checkpointer.stopped_by:
+            return Outcome(folder, {"rounds": module.played}, checkpointer.stopped_by)
+        summary = run_folder.write_results(folder, settings, module)
+        return Outcome(folder, summary, None)
+    finally:
+        if tracker is not None:
+            tracker.close(summary)
+
+
+def prepare(settings: RunSettings, data: BanditDataModule, trainer: Trainer) -> BanditModule:
+    """The run's module, once the run is known to be possible. It also sets the number of threads."""
+    dtype = getattr(torch, settings.dtype)
+    stream = data.open([settings.seed], torch.device("cpu"), dtype)
+    share = _choose_share(settings, data, trainer.world_size)
+    seeds = settings.seeds if share == "learner" else math.ceil(settings.seeds / trainer.world_size)
+    available = resources.free_memory(trainer.strategy.root_device, trainer.num_devices)
+    resources.check_memory(settings, stream, seeds, available)
+    torch.set_num_threads(
+        resources.choose_threads(settings, stream.environment.problem, seeds, trainer.num_devices)
+    )
+    while data.notes:
+        _log.info(for_terminal(data.notes.pop(0)))
+    if data.rounds and stream.stop < data.rounds:
+        _log.info(f"The data has {stream.stop:,} rounds, fewer than {data.rounds:,}, so it is played once.")
+    return BanditModule(settings, settings.seed_list, dtype, share)
+
+
+def _choose_share(settings: RunSettings, data: BanditDataModule, ranks: int) -> Literal["seeds", "learner"]:
+    if ranks == 1:
+        return "seeds"
+    obstacle = _obstacle_to_one_learner(settings, data, ranks)
+    is_replay = data.stream.environment.window is not None
+    if settings.share == "learner" or (settings.share == "auto" and is_replay and not obstacle):
+        if obstacle:
+            raise BanditError(f"--share learner is refused: {obstacle}. Use --share seeds.")
+        return "learner"
+    if settings.seeds < ranks:
+        raise BanditError(
+            f"{ranks} devices need at least {ranks} seeds to divide, but --seeds is {settings.seeds}. "
+            "Raise it, or use fewer devices."
+        )
+    return "seeds"
+
+
+def _obstacle_to_one_learner(settings: RunSettings, data: BanditDataModule, ranks: int) -> str | None:
+    if data.delay < ranks:
+        return "each round depends on the one before, so ranks could share rounds only by delaying feedback"
+    if settings.explorer.rule == "dropout":
+        return "the ranks would draw other dropout masks than one process does"
+    if settings.explorer.class_path is not None:
+        return "an explorer of your own may not sum its updates across ranks"
+    if settings.refit.solver == "ridge":
+        return "the ridge solver has no gradient to share"
+    return None
+
+
+def _choose_folder(settings: RunSettings, data: BanditDataModule) -> Path:
+    """A new folder, unless the run goes on in the one that its checkpoint is in."""
+    if settings.ckpt_path is not None:
+        own = settings.ckpt_path.parent.parent
+        unfinished = not (own / run_folder.SUMMARY).exists()
+        wanted = unfinished if settings.output_dir is None else settings.output_dir.resolve() == own.resolve()
+        if wanted and (own / run_folder.CONFIG).exists():
+            return own
+    return claim_folder(settings.output_dir, f"{settings.algorithm}-{data.name}")

@@ -1,0 +1,57 @@
+"""Turning a log's features into a network's inputs, the way they were in the log it was trained on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from lightning_bandits.errors import BanditError
+from lightning_bandits.logs.log import ClickLog
+
+
+@dataclass(frozen=True)
+class Columns:
+    names: list[str]
+    mean: list[float]
+    scale: list[float]
+
+    def align(self, names: Sequence[str], values: np.ndarray) -> np.ndarray:
+        """Standardised columns in this order. A level that the other log never has is 0 there."""
+        if list(names) != self.names:
+            positions = {name: position for position, name in enumerate(names)}
+            columns = {name.partition("=")[0] for name in names}
+            aligned = np.zeros((len(values), len(self.names)), np.float32)
+            for position, name in enumerate(self.names):
+                column, is_level, _ = name.partition("=")
+                if name in positions:
+                    aligned[:, position] = values[:, positions[name]]
+                elif not (is_level and column in columns):
+                    raise BanditError(
+                        f"The policy was trained with the feature {column!r}, which is not here."
+                    )
+            values = aligned
+        if any(self.mean) or any(scale != 1 for scale in self.scale):
+            values = (values - np.array(self.mean, np.float32)) / np.array(self.scale, np.float32)
+        return values
+
+
+@dataclass(frozen=True)
+class LogScaling:
+    user: Columns
+    item: Columns
+
+    @classmethod
+    def of(cls, log: ClickLog) -> Self:
+        features, names = log.item_features.astype(np.float64), log.item_feature_names
+        numeric = np.array(["=" not in name for name in names], bool) & (features.std(0) > 0)
+        mean, scale = np.where(numeric, features.mean(0), 0), np.where(numeric, features.std(0), 1)
+        user = Columns(log.context_names, log.context_mean.tolist(), log.context_scale.tolist())
+        return cls(user, Columns(names, mean.tolist(), scale.tolist()))
+
+    def context(self, names: Sequence[str], values: np.ndarray) -> np.ndarray:
+        """A log with no user features gets one constant, so that the network has an input."""
+        return self.user.align(names, values) if self.user.names else np.ones((len(values), 1), np.float32)
+
+    def item_features(self, log: ClickLog) -> np.ndarray:
+        return self.item.align(log.item_feature_names, log.item_features)
