@@ -20,6 +20,8 @@ class Evaluation:
     """Mean rewards per event. The dictionaries' keys are `ips`, `snips`, `dm` and `dr`."""
 
     events: int
+    clicks: bool
+    """Whether the rewards run from 0 to 1, so that their mean is a click rate."""
     estimates: dict[str, Interval]
     logging_policy: Interval
     differences: dict[str, Interval]
@@ -46,10 +48,10 @@ def evaluate(log: ClickLog, policy: TargetPolicy) -> Evaluation:
         totals.add(weight, events.click, direct, shown, folds)
         if events.rates is not None:
             totals.true_reward += float((chances * events.rates).sum())
-    return totals.conclude(reward_bounds(log), log.synthetic)
+    return totals.conclude(_reward_bounds(log), log.synthetic)
 
 
-def reward_bounds(log: ClickLog) -> tuple[float, float]:
+def _reward_bounds(log: ClickLog) -> tuple[float, float]:
     """0 and 1 for clicks, even in a log that has none; otherwise the range of the rewards and 0."""
     lowest, highest = log.reward_range
     return (0.0, 1.0) if {lowest, highest} <= {0, 1} else (min(lowest, 0.0), max(highest, 0.0))
@@ -124,6 +126,7 @@ class _Totals:
         margin = Z * variance(weight) ** 0.5
         return Evaluation(
             events=count,
+            clicks=bounds == (0, 1),
             estimates={name: estimates[name] for name in ("ips", "snips", "dm", "dr")},
             logging_policy=for_value(logged, variance(reward), 1 / count, bounds),
             differences={name: differences[name] for name in ("ips", "snips", "dm", "dr")},

@@ -26,8 +26,6 @@ class RewardModel:
         width = 1 + len(log.context_names) + len(log.item_feature_names)
         self._stride = -(-len(log) // min(_SAMPLE_EVENTS, _SAMPLE_CELLS // width))
         context, item, reward = self._sample(log, chunk_size)
-        self._centre = context.mean(axis=0)
-        context -= self._centre
         features = log.item_features.astype(np.float64)
         features = (features - features.mean(axis=0)) / np.maximum(features.std(axis=0), 1e-12)
 
@@ -56,7 +54,7 @@ class RewardModel:
         )
         slopes = mixture @ self._slopes.reshape(FOLDS * rows, width)
         offsets = (chances * self._offsets[folds[:, None], items]).sum(axis=1)
-        return offsets + np.einsum("nd,nd->n", slopes, (context - self._mean) / self._scale - self._centre)
+        return offsets + np.einsum("nd,nd->n", slopes, (context - self._mean) / self._scale)
 
     def _sample(self, log: ClickLog, chunk_size: int) -> tuple[np.ndarray, ...]:
         parts = []
@@ -87,23 +85,39 @@ class RewardModel:
         ends = np.bincount(row, minlength=len(frequent) + 1).cumsum()
         groups = np.split(np.argsort(row, kind="stable"), ends[:-1])[:-1]
         offsets = _ridge([np.ones((len(rows), 1)) for rows in groups], [residual[rows] for rows in groups])
-        self._offsets[fold, frequent] += offsets[:, 0]
-        left = [residual[rows] - offset for rows, offset in zip(groups, offsets[:, 0], strict=True)]
-        self._slopes[fold, :-1] += _ridge([context[rows] for rows in groups], left)
+        # An item may have been shown to unusual users. Centring on them keeps its slopes and offset apart.
+        centres = np.array([context[rows].sum(axis=0) / max(len(rows), 1) for rows in groups])
+        slopes = _ridge(
+            [context[rows] - usual for rows, usual in zip(groups, centres, strict=True)],
+            [residual[rows] - offset for rows, offset in zip(groups, offsets, strict=True)],
+        )
+        self._slopes[fold, :-1] += slopes
+        self._offsets[fold, frequent] += offsets[:, 0] - (centres * slopes).sum(axis=1)
 
 
 def shown_items(events: Events) -> np.ndarray:
     return events.pools[events.pool, events.shown]
 
 
+def _singular_axes(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The singular values that are not zero, and their right vectors."""
+    if len(rows) > rows.shape[1]:  # For tall inputs this is many times faster than a decomposition.
+        squares, axes = np.linalg.eigh(rows.T @ rows)
+        strengths, axes = np.sqrt(abs(squares)), axes.T
+    else:
+        _, strengths, axes = np.linalg.svd(rows, full_matrices=False)
+    kept = strengths > 1e-5 * strengths.max(initial=1)
+    return strengths[kept], axes[kept]
+
+
 def _ridge(inputs: list[np.ndarray], targets: list[np.ndarray]) -> np.ndarray:
     """(groups, d) weights of separate regressions, under the one penalty that makes them likeliest."""
     axes, strengths, projections = [], [], []
     for rows, target in zip(inputs, targets, strict=True):
-        left, strength, right = np.linalg.svd(rows, full_matrices=False)
-        axes.append(right)
-        strengths.append(strength.astype(np.float64))
-        projections.append(target @ left)
+        strength, axis = _singular_axes(rows.astype(np.float64))
+        axes.append(axis)
+        strengths.append(strength)
+        projections.append(axis @ (target @ rows) / strength)
     everything = np.concatenate(targets)
     # Along each singular axis the target's variance is the noise times 1 + strength^2 / penalty.
     growth = np.concatenate(strengths) ** 2 / _PENALTIES[:, None]

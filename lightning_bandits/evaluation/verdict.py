@@ -8,8 +8,8 @@ _MEAN_WEIGHT_SLACK = 0.1
 _ROUNDING = 1e-9
 
 
-def doubts(evaluation: Evaluation, clicks: bool) -> list[str]:
-    """The reasons that the log cannot support a verdict; `clicks` says that its rewards are 0 or 1."""
+def doubts(evaluation: Evaluation) -> list[str]:
+    """The reasons that the log cannot support a verdict."""
     found = []
     effective, weight = evaluation.effective_sample_size, evaluation.mean_weight
     effective_clicks = effective * max(evaluation.estimates["snips"].value, evaluation.logging_policy.value)
@@ -18,7 +18,7 @@ def doubts(evaluation: Evaluation, clicks: bool) -> list[str]:
             f"The {evaluation.events:,} events weigh as much as {effective:.1f} of the policy's own,"
             f" and {_FEWEST_EFFECTIVE_EVENTS} are needed."
         )
-    elif clicks and effective_clicks < _FEWEST_EFFECTIVE_CLICKS:
+    elif evaluation.clicks and effective_clicks < _FEWEST_EFFECTIVE_CLICKS:
         found.append(
             f"The effective sample of {effective:,.0f} events holds about {effective_clicks:.1f} clicks,"
             f" and {_FEWEST_EFFECTIVE_CLICKS} are needed."
@@ -31,9 +31,9 @@ def doubts(evaluation: Evaluation, clicks: bool) -> list[str]:
     return found
 
 
-def verdict(evaluation: Evaluation, clicks: bool) -> str:
+def verdict(evaluation: Evaluation) -> str:
     """One of `better`, `worse`, `unclear` and `unsupported`, from the doubly robust difference."""
     difference = evaluation.differences["dr"]
-    if doubts(evaluation, clicks):
+    if doubts(evaluation):
         return "unsupported"
     return "better" if difference.low > _ROUNDING else "worse" if difference.high < -_ROUNDING else "unclear"

@@ -150,7 +150,7 @@ class _EventWriter:
         if len(self.recent_pools) * self.most_candidates > _REMEMBERED_POOL_ITEMS:
             self.recent_pools.clear()
         described = np.zeros((len(pools), 3), np.int64)
-        spans, items = [], []
+        spans, items = [], list[str]()
         for index in dict.fromkeys(pool.tolist()):
             if (members := tuple(pools[index])) not in self.recent_pools:
                 self.recent_pools[members] = self.pools, len(members), zlib.crc32("\n".join(members).encode())

@@ -1,13 +1,15 @@
 """What every reader demands of an event, and what becomes of a line that falls short."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lightning_bandits.errors import BanditError
 from lightning_bandits.limits import MAX_CANDIDATES
+from lightning_bandits.logs.events import Batch
 
 MAX_FEATURES = 2_000
 """Of the context, and of an item, counting each level of a category."""
@@ -40,11 +42,44 @@ class BadLines:
         return [f"Bad lines skipped: {self.count:,}. The first is {self.first}"] if self.count else []
 
 
+class Faults:
+    """The first thing that is wrong with each row of a batch."""
+
+    def __init__(self) -> None:
+        self.causes: dict[int, str] = {}
+
+    def add(self, bad: np.ndarray, cause: str, cells: Any = None) -> None:
+        """A row's cell, if `cells` are given, takes the place of `{}` in the cause."""
+        for row in np.flatnonzero(bad).tolist():
+            if row not in self.causes:
+                self.causes[row] = cause if cells is None else cause.format(quoted(cells[row]))
+
+    def parse_pools(
+        self, pools: Sequence[Any], pool: np.ndarray, parse: Callable[[Any], dict[str, int]]
+    ) -> list[dict[str, int]]:
+        """Each pool's items and their positions. A bad pool is left empty, and spoils its rows."""
+        positions = []
+        for number, written in enumerate(pools):
+            try:
+                positions.append(parse(written))
+            except BadLine as cause:
+                positions.append({})
+                self.add(pool == number, str(cause))
+        return positions
+
+    def remove(self, batch: Batch, path: Path, bad_lines: BadLines) -> Batch:
+        """The batch without its faulty rows, which are reported."""
+        for row, cause in sorted(self.causes.items()):
+            bad_lines.report(path, batch.line[row], cause)
+        columns = {name: rows for name, rows in vars(batch).items() if name != "pools" and self.causes}
+        return replace(batch, **{name: np.delete(rows, [*self.causes], 0) for name, rows in columns.items()})
+
+
 def quoted(text: object) -> str:
-    return repr((text.decode() if isinstance(text, bytes) else str(text))[:60])
+    return repr(str(text)[:60])
 
 
-def read_number(text: str | bytes | float, what: str) -> float:
+def read_number(text: str | float, what: str) -> float:
     try:
         if abs(number := float(text)) <= LARGEST_NUMBER:
             return number

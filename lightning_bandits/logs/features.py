@@ -64,7 +64,7 @@ class Features:
             self._levels[name] = pd.Index(sorted(levels[: self._max_levels]), dtype="str")
             if len(levels) > self._max_levels:
                 notes.append(
-                    f"{name!r} keeps its {self._max_levels:,} most frequent levels. For more, set --data.max_levels."
+                    f"{name!r} keeps its {self._max_levels:,} commonest levels; see --data.max_levels."
                 )
         if (width := len(self.number_names) + len(self.flag_names)) > MAX_FEATURES:
             raise BanditError(

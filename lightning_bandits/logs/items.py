@@ -44,7 +44,7 @@ def _pool_key(cell: Any, shown: str) -> str | tuple[str, ...]:
 
 
 def _split(text: str) -> list[str]:
-    """Ids with bars, semicolons, commas or spaces between them, or a list as JSON, Python or NumPy prints it."""
+    """Ids between bars, semicolons, commas or spaces, or a list as JSON, Python or NumPy prints it."""
     if (text := text.strip()).startswith(("[", "(", "{")):
         with suppress(ValueError, RecursionError):
             return [str(item).encode().decode() for item in json.loads(text)]

@@ -29,7 +29,7 @@ def open_log(path: str | Path, format: LogFormat | None = None) -> ClickLog:
     if not paths:
         raise BanditError(f"There is no log at {path}.")
     beside = [paths[0].with_name(_OPEN_BANDIT_ITEMS + suffix) for suffix in ("", ".gz")]
-    table = table or next(filter(Path.is_file, beside), None)
+    table = table or next((file for file in beside if file.is_file()), None)
     options = {name: getattr(format, name) for name in LogFormat.model_fields}
     options["item_table"] = table and str(table)
     stamp = [_stamp(file) for file in [*paths, truth.truth_path(paths[0]), *([table] if table else [])]]

@@ -3,6 +3,7 @@
 import gzip
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -30,23 +31,33 @@ _EVENTS_A_SECOND = 23
 _BATCH = 20_000
 
 
+class TrueValues(NamedTuple):
+    """The click rates of choosing at random, and of always choosing the best for the user's features."""
+
+    random: float
+    oracle: float
+
+
 def write_synthetic_log(
     path: str | Path, events: int, seed: int = 0, candidates: int = CANDIDATES, turnover: float = TURNOVER
-) -> None:
+) -> TrueValues:
     """Write a log, gzipped if its name ends in `.gz`, and its true click rates beside it.
 
     About `candidates` items are on offer at a time, and `turnover` of them are replaced in 80,000
     events. A longer log with the same seed starts with the shorter one.
     """
     path, site = Path(path), _Site(events, seed, candidates, turnover)
-    first_line = ""
+    first_line, totals = "", np.zeros(2)
     with replacing(path) as scratch, scratch.open("wb") as plain:
         zipped = path.suffix == ".gz"
         with gzip.GzipFile("", "wb", 1, plain, mtime=0) if zipped else plain as file:
-            for lines in map(_r6b_lines, site.batches()):
+            for batch in site.batches():
+                lines = _r6b_lines(batch)
+                totals += site.true_clicks(batch)
                 first_line = first_line or lines[0].as_py()
                 file.write(_joined(lines, np.array([len(lines)]), "")[0].as_buffer())
     write_json(truth_path(path), {"format": FORMAT, "first_line": first_line, "truth": site.truth.as_json()})
+    return TrueValues(*(totals / events).tolist())
 
 
 def synthetic_log(
@@ -83,6 +94,7 @@ class _Site:
             features=_feature_chances(audience),
             rates=_click_rates(articles, shares, count),
         )
+        self.codes = {item: code for code, item in enumerate(self.truth.items)}
 
     def batches(self) -> Iterator[Batch]:
         thresholds = np.round(self.truth.features * 256 - 1).astype(np.uint8)
@@ -109,6 +121,14 @@ class _Site:
                 click=(luck < self.truth.rates[segment, item]).astype(int),
                 propensity=1 / sizes[pool],
             )
+
+    def true_clicks(self, batch: Batch) -> tuple[float, float]:
+        """How many clicks a random choice and the oracle can expect on these events."""
+        pools = np.full((len(batch.pools), max(map(len, batch.pools))), -1)
+        for codes, members in zip(pools, batch.pools, strict=True):
+            codes[: len(members)] = [self.codes[item] for item in members]
+        rates = self.truth.click_rates(batch.flags.astype(np.float32), pools, batch.pool)
+        return rates.sum(axis=1) @ batch.propensity, rates.max(axis=1).sum()
 
 
 def _front_pages(

@@ -9,7 +9,7 @@ import pandas as pd
 from lightning_bandits.errors import BanditError
 from lightning_bandits.limits import MAX_CANDIDATES
 from lightning_bandits.logs import checks, items
-from lightning_bandits.logs.checks import BadLine, BadLines, quoted
+from lightning_bandits.logs.checks import BadLines, Faults
 from lightning_bandits.logs.events import Batch, Reading
 from lightning_bandits.logs.features import Features
 from lightning_bandits.logs.frames import flattened
@@ -111,72 +111,66 @@ class TableLog:
         self.notes += self.features.gap_notes() + self.bad_lines.notes()
 
     def _batch(self, source: int, frame: pd.DataFrame) -> Batch:
-        faults = _Faults(frame)
+        faults = Faults()
         pools, pool, shown = self._choices(frame, faults)
-        sizes = np.array([max(len(members), 1) for members in pools])[pool]
+        sizes = np.array([len(members) or 1 for members in pools])[pool]
         numbers, flags = self.features.encode(self._context(frame))
         for name, column in zip(self.features.number_names, numbers.T, strict=True):
-            faults.add(abs(column) > checks.LARGEST_NUMBER, None, f"{name!r} is infinite or too large")
-        arrays = {
-            "source": np.full(len(frame), source),
-            "line": frame.index.to_numpy(),
-            "click": self._rewards(frame, faults),
-            "propensity": self._propensities(frame, sizes, faults),
-            "time": self._times(frame, faults),
-            "numbers": numbers,
-            "flags": flags,
-            "pool": pool,
-            "shown": shown,
-        }
-        for row, cause in sorted(faults.causes.items()):
-            self.bad_lines.report(self.paths[source], frame.index[row], cause)
-        bad = list(faults.causes)
-        return Batch(pools=pools, **{name: np.delete(rows, bad, axis=0) for name, rows in arrays.items()})
+            faults.add(abs(column) > checks.LARGEST_NUMBER, f"{name!r} is infinite or too large")
+        batch = Batch(
+            source=np.full(len(frame), source),
+            line=frame.index.to_numpy(),
+            click=self._rewards(frame, faults),
+            propensity=self._propensities(frame, sizes, faults),
+            time=self._times(frame, faults),
+            numbers=numbers,
+            flags=flags,
+            pools=pools,
+            pool=pool,
+            shown=shown,
+        )
+        return faults.remove(batch, self.paths[source], self.bad_lines)
 
-    def _choices(
-        self, frame: pd.DataFrame, faults: "_Faults"
-    ) -> tuple[list[list[str]], np.ndarray, np.ndarray]:
+    def _choices(self, frame: pd.DataFrame, faults: Faults) -> tuple[list[list[str]], np.ndarray, np.ndarray]:
         ids = self._ids(frame)
-        faults.add((ids == "").to_numpy(), None, "the item is missing")
+        faults.add((ids == "").to_numpy(), "the item is missing")
         pools, pool = [self.catalogue], np.zeros(len(frame), int)
         if self.roles.candidates:
             pools, pool = items.read_pools(frame.reindex(columns=[self.roles.candidates]).iloc[:, 0], ids)
-        positions: list[dict[str, int]] = []
-        for number, members in enumerate(pools):
-            try:
-                positions.append(checks.positions_in(members))
-            except BadLine as cause:
-                positions.append({})
-                faults.add(pool == number, None, str(cause))
+        positions = faults.parse_pools(pools, pool, checks.positions_in)
         shown = np.array([positions[at].get(item, -1) for at, item in zip(pool, ids.tolist(), strict=True)])
-        faults.add(shown < 0, self.roles.item, "the shown item {} is not among the candidates")
+        faults.add(shown < 0, "the shown item {} is not among the candidates", ids.iloc)
         return pools, pool, shown
 
-    def _rewards(self, frame: pd.DataFrame, faults: "_Faults") -> np.ndarray:
-        name = self.roles.click or self.roles.reward
-        rewards = cells.read_clicks(_column(frame, name), self.decimal)
+    def _rewards(self, frame: pd.DataFrame, faults: Faults) -> np.ndarray:
+        column = _column(frame, self.roles.click or self.roles.reward)
+        rewards = cells.read_clicks(column, self.decimal)
+        faults.add(cells.is_missing(column), f"the {'click' if self.roles.click else 'reward'} is missing")
         if self.roles.click:
             cause = "the click {} is not 0 or 1 (other amounts need --data.reward)"
-            faults.add((rewards != 0) & (rewards != 1), name, cause)
-        faults.add(~(abs(rewards) <= checks.LARGEST_NUMBER), name, "the reward {} is not a finite number")
+            faults.add((rewards != 0) & (rewards != 1), cause, column.iloc)
+        faults.add(
+            ~(abs(rewards) <= checks.LARGEST_NUMBER), "the reward {} is not a finite number", column.iloc
+        )
         return rewards
 
-    def _propensities(self, frame: pd.DataFrame, sizes: np.ndarray, faults: "_Faults") -> np.ndarray:
-        name = self.roles.propensity
-        column = _column(frame, name)
+    def _propensities(self, frame: pd.DataFrame, sizes: np.ndarray, faults: Faults) -> np.ndarray:
+        column = _column(frame, self.roles.propensity)
         chances, missing = cells.read_numbers(column, self.decimal), cells.is_missing(column)
         chances = chances / np.where(column.astype("str").str.endswith("%"), 100, 1)
         possible = (chances >= checks.SMALLEST_PROPENSITY) & (chances <= 1)
-        faults.add(~possible & ~missing, name, "the propensity {} is not above 0 and at most 1")
+        faults.add(~possible & ~missing, "the propensity {} is not above 0 and at most 1", column.iloc)
         if self.format.uniform:
             cause = "the propensity {} is not 1 over the number of candidates, as --data.uniform says"
-            faults.add(~checks.is_uniform(np.where(possible, chances, 0), sizes) & ~missing, name, cause)
+            faults.add(
+                ~checks.is_uniform(np.where(possible, chances, 0), sizes) & ~missing, cause, column.iloc
+            )
             return 1 / sizes
-        if name and self.format.skip_bad_lines:
-            faults.add(missing, None, "the propensity is missing")
+        if self.roles.propensity and self.format.skip_bad_lines:
+            faults.add(missing, "the propensity is missing")
         return chances
 
-    def _times(self, frame: pd.DataFrame, faults: "_Faults") -> np.ndarray:
+    def _times(self, frame: pd.DataFrame, faults: Faults) -> np.ndarray:
         if self.roles.time is None:
             return np.zeros(len(frame))
         column = _column(frame, self.roles.time)
@@ -184,23 +178,8 @@ class TableLog:
         if np.isnan(times).mean() > 0.5:
             times = cells.read_numbers(column, self.decimal)
         cause = "the time {} is neither a date nor a number (--data.ignore leaves a column out)"
-        faults.add(~np.isfinite(times), self.roles.time, cause)
+        faults.add(~np.isfinite(times), cause, column.iloc)
         return times
-
-
-class _Faults:
-    """The first thing that is wrong with each row of a frame, by position."""
-
-    def __init__(self, frame: pd.DataFrame) -> None:
-        self.frame = frame
-        self.causes: dict[int, str] = {}
-
-    def add(self, bad: np.ndarray, name: str | None, cause: str) -> None:
-        """If a column is named, its cell takes the place of `{}` in the cause."""
-        if bad.any():
-            written = _column(self.frame, name).astype("str").fillna("")[bad]
-            for row, cell in zip(np.flatnonzero(bad).tolist(), written, strict=True):
-                self.causes.setdefault(row, cause.format(quoted(cell)) if name else cause)
 
 
 def _column(frame: pd.DataFrame, name: str | None) -> pd.Series:

@@ -102,7 +102,8 @@ def _dense(features: _Features, columns: dict[str, int]) -> np.ndarray:
 def _events(paths: list[Path], format: LogFormat, bad_lines: BadLines) -> Iterator[_Event]:
     for source, path in enumerate(paths):
         for paragraph in _paragraphs(path, format):
-            shared, items, actions, labels = _Features(), [], list[_Features](), []
+            shared, items, actions = _Features(), [], list[_Features]()
+            labels: list[tuple[int, float, float]] = []
             try:
                 for line, text in paragraph:
                     label, tag, features = _parse_line(text)

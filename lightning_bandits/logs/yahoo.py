@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from lightning_bandits.logs.checks import BadLine, BadLines, positions_in, quoted, read_number
+from lightning_bandits.logs.checks import BadLine, BadLines, Faults, positions_in, quoted, read_number
 from lightning_bandits.logs.events import Batch, Reading
 from lightning_bandits.logs.options import LogFormat
 from lightning_bandits.logs.truth import load_truth
@@ -19,9 +21,10 @@ from lightning_bandits.tables.source import Block, peek_lines, read_blocks
 R6B_FEATURES = [f"user_{index}" for index in range(1, 137)]
 LINE = re.compile(r"\s*\d+\s+[^\s|]+\s+[^\s|]+\s*\|user[\s|]")
 
+_BLOCK_BYTES = 2**21
 _R6A_WIDTH = 6
-_INDICES = {b"%d" % (place + 1): place for place in range(len(R6B_FEATURES))}
-_CLICKS = {b"0": 0, b"1": 1, b"0.0": 0, b"1.0": 1}
+_INDICES = {str(place + 1): place for place in range(len(R6B_FEATURES))}
+_CLICKS = ["0", "1", "0.0", "1.0"]
 
 
 def read(paths: list[Path], format: LogFormat) -> Reading:
@@ -33,8 +36,9 @@ def read(paths: list[Path], format: LogFormat) -> Reading:
 
     def batches() -> Iterator[Batch]:
         for source, path in enumerate(paths):
-            for block in read_blocks(path, format.encoding):
-                yield from parser.parse(source, path, block)
+            for block in read_blocks(path, format.encoding, _BLOCK_BYTES):
+                if block.data.strip():
+                    yield parser.parse(source, path, block)
         reading.notes += parser.bad_lines.notes()
 
     reading = Reading(batches(), item_features=parser.item_features)
@@ -52,53 +56,56 @@ class _Parser:
         self.version_a, self.bad_lines = version_a, bad_lines
         self.item_features: dict[str, np.ndarray] = {}
 
-    def parse(self, source: int, path: Path, block: Block) -> Iterator[Batch]:
-        # Most of a line is its pool, and neighbours share theirs, so each is parsed once a block.
-        known: dict[bytes, tuple[int, dict[str, int]]] = {}
-        rows, index_of, version_a = [], _INDICES.__getitem__, self.version_a
-        for line, text in enumerate(block.data.splitlines(), block.first_line):
-            try:
-                head, user, offered = text.split(b"|", 2)
-                time, item, click = head.split()
-                words = user.split()
-                if words.pop(0) != b"user":
-                    raise ValueError
-                if (pool := known.get(offered)) is None:
-                    pool = known[offered] = len(known), self._pool(offered)
-                features = _pairs(words) if version_a else bytes(map(index_of, words))
-                shown = pool[1][item.decode()]
-                rows.append((line, float(int(time)), pool[0], shown, _CLICKS[click], features))
-            except BadLine as cause:
-                self.bad_lines.report(path, line, cause)
-            except (ValueError, LookupError, OverflowError):
-                if text.strip():
-                    self.bad_lines.report(path, line, self._diagnose(text))
-        if rows:
-            *columns, users = zip(*rows, strict=True)
-            lines, times, pool_of, positions, clicks = map(np.array, columns)
-            pools = [list(members) for _, members in known.values()]
-            nothing = np.empty((len(rows), 0), bool)
-            yield Batch(
-                source=np.full(len(rows), source),
-                line=lines,
-                time=times,
-                numbers=np.array(users) if version_a else nothing,
-                flags=nothing if version_a else _flags(users),
-                pools=pools,
-                pool=pool_of,
-                shown=positions,
-                click=clicks,
-                propensity=1 / np.array([len(members) for members in pools])[pool_of],
-            )
+    def parse(self, source: int, path: Path, block: Block) -> Batch:
+        """All of a block's lines at once, in Arrow: a loop over them is too slow."""
+        ends = np.flatnonzero(np.frombuffer(block.data, np.uint8) == ord("\n")) + 1
+        buffers = [None, pa.py_buffer(np.append(0, ends)), pa.py_buffer(block.data)]
+        lines = pa.Array.from_buffers(pa.large_string(), len(ends), buffers)
+        filled = np.flatnonzero(~_mask(pc.ascii_is_space(lines)))
+        head, user, offered = _fields(pc.split_pattern(lines, "|", max_splits=2), 3, filled)
+        time, item, click, surplus = _fields(pc.ascii_split_whitespace(pc.ascii_trim_whitespace(head)), 4)
+        marked = pc.starts_with(user, "user")
+        user = pc.if_else(marked, user, "user")
+        faults = Faults()
+        shapeless = ~_mask(marked) | _empty(click) | ~_empty(surplus) | _empty(offered)
+        faults.add(shapeless, "expected `time item click |user features |candidate |candidate ...`")
+        timely = pc.and_(pc.ascii_is_decimal(time), pc.less(pc.binary_length(time), 20))
+        faults.add(~_mask(timely), "the time {} is not a whole number", time)
+        clicks = pc.index_in(click, pa.array(_CLICKS, click.type)).fill_null(-1).to_numpy()
+        faults.add(clicks < 0, "the click {} is not 0 or 1", click)
+        users = _user_numbers(user, faults) if self.version_a else _user_flags(user, faults)
 
-    def _pool(self, offered: bytes) -> dict[str, int]:
+        # Most of a line is its pool, and neighbours share theirs, so each is parsed once a block.
+        offered, item = offered.dictionary_encode(), item.dictionary_encode()
+        pool, ids = offered.indices.to_numpy().astype(int), item.dictionary.to_pylist()
+        positions = faults.parse_pools(offered.dictionary.to_pylist(), pool, self._pool)
+        pairs, pair = np.unique(pool * len(ids) + item.indices.to_numpy(), return_inverse=True)
+        shown = np.array([positions[key // len(ids)].get(ids[key % len(ids)], -1) for key in pairs.tolist()])
+        faults.add(shown[pair] < 0, "the shown item {} is not among the candidates", item)
+
+        nothing = np.empty((len(filled), 0), bool)
+        batch = Batch(
+            source=np.full(len(filled), source),
+            line=block.first_line + filled,
+            time=pc.if_else(timely, time, "0").cast(pa.uint64()).to_numpy().astype(float),
+            numbers=users if self.version_a else nothing,
+            flags=nothing if self.version_a else users,
+            pools=[list(members) for members in positions],
+            pool=pool,
+            shown=shown[pair],
+            click=clicks % 2,
+            propensity=1 / np.array([len(members) or 1 for members in positions])[pool],
+        )
+        return faults.remove(batch, path, self.bad_lines)
+
+    def _pool(self, offered: str) -> dict[str, int]:
         if not self.version_a:
-            items = [item.strip() for item in offered.decode().split("|")]
-            if len(offered.replace(b"|", b" ").split()) > len(items):
+            items = [item.strip() for item in offered.split("|")]
+            if len(offered.replace("|", " ").split()) > len(items):
                 raise BadLine("a candidate has more than an id; are two lines joined?")
             return positions_in(items)
-        entries = [entry.split() or [b""] for entry in offered.split(b"|")]
-        positions = positions_in([words[0].decode() for words in entries])
+        entries = [entry.split() or [""] for entry in offered.split("|")]
+        positions = positions_in([words[0] for words in entries])
         for item, (_, *words) in zip(positions, entries, strict=True):
             if len(words) > _R6A_WIDTH:
                 raise BadLine(f"the candidate {quoted(item)} has more than {_R6A_WIDTH} features")
@@ -107,32 +114,66 @@ class _Parser:
                 self.item_features[item] = np.array(_pairs(words))
         return positions
 
-    def _diagnose(self, text: bytes) -> str:
-        """Why `parse` failed. It is worked out afterwards to keep that loop quick."""
-        head, user, *rest = [part.split() for part in [*text.split(b"|", 2), b""]]
-        if len(head) != 3 or user[:1] != [b"user"] or len(rest) < 2:
-            return "expected `time item click |user features |candidate |candidate ...`"
-        if not head[0].isdigit() or len(head[0]) > 20:
-            return f"the time {quoted(head[0])} is not a whole number of seconds"
-        if head[2] not in _CLICKS:
-            return f"the click {quoted(head[2])} is not 0 or 1"
-        if not self.version_a and (strays := [word for word in user[1:] if word not in _INDICES]):
-            return f"the user feature {quoted(strays[0])} is not an index from 1 to {len(_INDICES)}"
-        return f"the shown item {quoted(head[1])} is not among the candidates"
+
+def _fields(lists: pa.ListArray, count: int, rows: slice | np.ndarray = slice(None)) -> list[pa.Array]:
+    """The first members of the lists, the second and so on; "" where a list is too short."""
+    offsets = lists.offsets.to_numpy()
+    starts, ends = offsets[:-1][rows], offsets[1:][rows]
+    places = (pa.array(starts + place, mask=starts + place >= ends) for place in range(count))
+    return [lists.values.take(at).fill_null("") for at in places]
 
 
-def _pairs(words: list[bytes]) -> list[float]:
+def _mask(truths: pa.Array) -> np.ndarray:
+    return truths.to_numpy(zero_copy_only=False)
+
+
+def _empty(texts: pa.Array) -> np.ndarray:
+    return pc.binary_length(texts).to_numpy() == 0
+
+
+def _user_flags(users: pa.Array, faults: Faults) -> np.ndarray:
+    """Read the indices straight from the bytes: a string for each is slower."""
+    offsets = np.frombuffer(users.buffers()[1], np.int64, len(users) + 1)
+    text = np.append(np.frombuffer(users.buffers()[2], np.uint8, offsets[-1]), np.uint8(ord(" ")))
+    text[offsets[:-1, None] + np.arange(len("user"))] = ord(" ")
+    digits = text - np.uint8(ord("0"))
+    is_digit = digits < 10
+    # After this, each byte holds the number that its last three digits spell.
+    values = (digits * is_digit).astype(np.int16)
+    for _ in range(2):
+        values[1:] = (values[:-1] * 10 + digits[1:]) * is_digit[1:]
+    ends = np.flatnonzero(is_digit[:-1] & ~is_digit[1:])
+    indices = values[ends]
+    valid = (indices >= 1) & (indices <= len(_INDICES))
+    stray = ~is_digit & (text != ord(" ")) & (text != ord("\t"))
+    stray[ends[~valid]] = True
+    stray[3:] |= is_digit[3:] & is_digit[2:-1] & is_digit[1:-2] & is_digit[:-3]
+    for row in set((np.searchsorted(offsets, np.flatnonzero(stray), "right") - 1).tolist()):
+        written = users[row].as_py().removeprefix("user")
+        word = next((word for word in written.split() if word not in _INDICES), written)
+        faults.causes.setdefault(row, f"the user feature {quoted(word)} is not an index from 1 to 136")
+    # Column 0 takes the invalid indices, and is left out.
+    flags = np.zeros((len(users), 1 + len(_INDICES)), bool)
+    starts = np.repeat(np.arange(0, flags.size, flags.shape[1]), np.diff(np.searchsorted(ends, offsets)))
+    flags.ravel()[starts + indices * valid] = True
+    return flags[:, 1:]
+
+
+def _user_numbers(users: pa.Array, faults: Faults) -> np.ndarray:
+    numbers = np.zeros((len(users), _R6A_WIDTH))
+    for row, user in enumerate(users.to_pylist()):
+        try:
+            numbers[row] = _pairs(user.removeprefix("user").split())
+        except BadLine as cause:
+            faults.causes.setdefault(row, str(cause))
+    return numbers
+
+
+def _pairs(words: list[str]) -> list[float]:
     values = [0.0] * _R6A_WIDTH
     for word in words:
-        index, _, value = word.partition(b":")
+        index, _, value = word.partition(":")
         if (place := _INDICES.get(index, _R6A_WIDTH)) >= _R6A_WIDTH:
             raise BadLine(f"the feature {quoted(word)} does not have an index from 1 to {_R6A_WIDTH}")
         values[place] = read_number(value, "the feature value")
     return values
-
-
-def _flags(users: tuple[bytes, ...]) -> np.ndarray:
-    flags = np.zeros((len(users), len(R6B_FEATURES)), bool)
-    rows = np.repeat(np.arange(len(users)), list(map(len, users)))
-    flags[rows, np.frombuffer(b"".join(users), np.uint8)] = True
-    return flags

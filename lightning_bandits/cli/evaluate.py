@@ -1,0 +1,47 @@
+"""`lightning-bandits evaluate`: the value of a policy on a click log."""
+
+from pathlib import Path
+
+from lightning_bandits.cli.flags import parse
+from lightning_bandits.evaluation.estimators import evaluate
+from lightning_bandits.evaluation.policies import TargetPolicy, UniformPolicy
+from lightning_bandits.files import claim_folder
+from lightning_bandits.logs.open import open_log
+from lightning_bandits.logs.options import LogFormat
+from lightning_bandits.reports.evaluation import describe, write_report
+from lightning_bandits.settings import Settings
+from lightning_bandits.text import for_terminal
+
+
+class EvaluateSettings(Settings):
+    """Estimate what a policy would have earned on a click log, and compare it with the logging policy."""
+
+    log: str
+    """The log: a file, a folder or a glob."""
+    policy: str = "uniform"
+    """A policy file, or uniform."""
+    output_dir: Path | None = None
+    """Where summary.json and estimates.png go. By default, a new folder under runs."""
+    data: LogFormat = LogFormat()
+
+
+def main(argv: list[str]) -> None:
+    settings = parse(EvaluateSettings, argv, "lightning-bandits evaluate")
+    policy = _load(settings.policy)
+    log = open_log(settings.log, settings.data)
+    for note in log.notes:
+        print(for_terminal(note))
+    # In this order, a refused log leaves no folder, and an unwritable folder costs no long run.
+    log.require_propensities()
+    folder = claim_folder(settings.output_dir, "evaluate")
+    evaluation = evaluate(log, policy)
+    write_report(folder, evaluation, log, settings.log, settings.policy)
+    print(f"\n{describe(evaluation)}\nResults are in {for_terminal(str(folder))}.")
+
+
+def _load(policy: str) -> TargetPolicy:
+    if policy == "uniform":
+        return UniformPolicy()
+    from lightning_bandits.policy import load_policy  # It brings torch, which nothing else here needs.
+
+    return load_policy(Path(policy))

@@ -1,0 +1,108 @@
+import gzip
+import os
+import pickle
+import random
+import subprocess
+import sys
+
+import pytest
+
+from lightning_bandits.errors import BanditError
+from lightning_bandits.files import cache_folder
+from lightning_bandits.logs import cache, yahoo
+from lightning_bandits.logs.open import open_log
+
+
+def line(time, item="a", click=0):
+    return f"{time} {item} {click} |user 1 |{item} |z\n"
+
+
+def cached_files():
+    return list((cache_folder() / "logs").iterdir())
+
+
+def test_a_log_is_parsed_once(opened, tmp_path, monkeypatch):
+    first = opened(line(1))
+    monkeypatch.delattr(yahoo, "read")
+    assert open_log(tmp_path / "log").fingerprint == first.fingerprint
+
+
+def test_a_change_replaces_the_cache_while_earlier_readers_read_on(opened, tmp_path):
+    before, status = opened(line(1, click=0)), (tmp_path / "log").stat()
+    (tmp_path / "log").write_text(line(1, click=1))
+    os.utime(tmp_path / "log", ns=(status.st_atime_ns, status.st_mtime_ns))
+    after = open_log(tmp_path / "log")
+    assert [log.read(0, 1).click[0] for log in (before, after)] == [0, 1]
+    assert before.fingerprint != after.fingerprint
+    assert len(cached_files()) == 1
+
+
+@pytest.mark.parametrize("kept", [0, 100, -3])
+def test_a_cache_that_is_cut_short_is_rebuilt(opened, tmp_path, kept):
+    fingerprint = opened(line(1)).fingerprint
+    (file,) = cached_files()
+    file.write_bytes(file.read_bytes()[:kept])
+    assert open_log(tmp_path / "log").fingerprint == fingerprint
+
+
+def test_a_refused_log_leaves_nothing_behind(opened):
+    with pytest.raises(BanditError):
+        opened(line(1) + "oops")
+    assert cached_files() == []
+
+
+def test_two_processes_open_one_log_at_once(opened, tmp_path):
+    (tmp_path / "log").write_text(line(1, click=1) * 30_000)
+    code = (
+        "import sys; from lightning_bandits.logs.open import open_log; print(flush=True); input();"
+        "print(open_log(sys.argv[1]).read(0, 10**6).click.sum(), 'torch' in sys.modules)"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", code, tmp_path / "log"]
+    children = [subprocess.Popen(command, env=environment, **pipes) for _ in range(2)]
+    for child in children:
+        child.stdout.readline()
+    for child in children:
+        print(file=child.stdin, flush=True)
+    assert [child.communicate()[0] for child in children] == ["30000.0 False\n"] * 2
+    assert len(cached_files()) == 1
+
+
+def test_a_log_out_of_order_is_sorted_stably(opened, spelt, monkeypatch):
+    monkeypatch.setattr(cache, "_SORT_BATCH", 7)
+    draw = random.Random(0)
+    rows = [(draw.randrange(20), f"item{draw.randrange(30)}", draw.randrange(2)) for _ in range(100)]
+    order = sorted(range(100), key=lambda index: rows[index][0])
+    shuffled = opened("".join(line(*row) for row in rows))
+    ordered = opened("".join(line(*rows[index]) for index in order), "ordered")
+    assert spelt(shuffled) == spelt(ordered)
+    assert (shuffled.items, shuffled.fingerprint) == (ordered.items, ordered.fingerprint)
+    assert [int(shuffled.where(index).split()[-1]) - 1 for index in range(100)] == order
+    assert ("time order" in shuffled.notes[0], ordered.notes) == (True, [])
+
+
+def test_folders_and_globs(tmp_path, spelt):
+    (tmp_path / "day1").write_text("")
+    (tmp_path / "day2").write_text(line(5, "a"))
+    (tmp_path / "day2.gz").write_bytes(gzip.compress(line(5, "a").encode()))
+    (tmp_path / "day10.gz").write_bytes(gzip.compress(line(5, "b").encode()))
+    (tmp_path / "README.txt").write_text("About this log")
+    log = open_log(tmp_path)
+    assert [event[2] for event in spelt(log)] == ["a", "b"]
+    assert log.where(1) == f"{tmp_path / 'day10.gz'}, line 1"
+    assert len(open_log(tmp_path / "day1*")) == 1
+    with pytest.raises(BanditError, match="There is no log at"):
+        open_log(tmp_path / "week*")
+    with pytest.raises(BanditError, match="no events"):
+        open_log(tmp_path / "day1")
+    (tmp_path / "other.csv").write_text("item,click\na,1\n")
+    with pytest.raises(BanditError, match="must have one format"):
+        open_log(tmp_path)
+
+
+def test_ranges_and_pickling(opened, spelt):
+    log = opened("".join(line(time, click=time % 2) for time in range(5)))
+    assert [events.click.tolist() for events in log.chunks(2)] == [[0, 1], [0, 1], [0]]
+    assert log.read(5, 9).context.shape == (0, 136)
+    assert spelt(pickle.loads(pickle.dumps(log))) == spelt(log)

@@ -1,0 +1,55 @@
+"""Damaged logs give sound events or a `BanditError`, and never another error or a warning."""
+
+import random
+
+import numpy as np
+import pytest
+
+from lightning_bandits.errors import BanditError
+
+SIX = "1:1 2:0.5 3:0 4:0 5:0 6:0.5"
+SAMPLES = {
+    "r6b": "10 id-2 0 |user 1 12 7 |id-1 |id-2\n11 id-1 1 |user 136 1 |id-1 |id-3\n" * 2,
+    "r6a": f"10 2 0 |user {SIX} |1 {SIX} |2 {SIX}\n" * 3,
+    "vowpal": "shared |u a=b c:0.5\n|a x\n0:-1:0.25 t|a y z:2\n\n" * 2,
+    "csv": "time,item,click,propensity,candidates,age,city\n"
+    + '2024-03-13,a,1,0.5,a|b,30,x\n2024-03-12,b,0,0.25,"[""a"", ""b""]",4.5,y\n' * 2,
+    "json": '{"format": 1, "id": 1, "time": 2.5, "candidates": ["a", "b"], "item": "b", "propensity": 0.3,'
+    ' "reward": 1, "context": {"age": 3, "os": "x", "v": [1, 2]}}\n' * 3,
+}
+PIECES = [
+    *(bytes([byte]) for byte in b"|:,;\"'\n\r\t {}[]\\-.%0\x00\x1c\xff"),
+    *b"nan inf 1e39 1e999 null true user shared [] {} [[1]] \\ud800 \xc2\xa0 \xd9\xa3 \xc2\xb2".split(),
+    b"9" * 400,
+    b"",
+]
+
+
+def damaged(sample, draw):
+    data = sample.encode()
+    for _ in range(draw.choice([1, 1, 2, 4])):
+        start = draw.randrange(len(data) + 1)
+        data = data[:start] + draw.choice(PIECES) + data[start + draw.choice([0, 1, 1, 3, 12, 60]) :]
+    return data
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", SAMPLES)
+def test_damaged_logs(opened, kind):
+    draw, read = random.Random(0), 0
+    for trial in range(40 if kind in ("csv", "json") else 150):
+        try:
+            log = opened(damaged(SAMPLES[kind], draw), f"log{trial}", skip_bad_lines=trial % 2 == 0)
+        except BanditError:
+            continue
+        events = log.read(0, len(log))
+        assert (events.pools[events.pool, events.shown] >= 0).all()
+        assert not ((events.propensity <= 0) | (events.propensity > 1)).any()
+        for values in (
+            (events.context - log.context_mean) / log.context_scale,
+            events.click,
+            log.item_features,
+        ):
+            assert np.isfinite(values).all()
+        read += 1
+    assert read > 10
