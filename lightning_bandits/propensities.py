@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-_REACH = 5.0  # deviations; a Gaussian has 3e-7 of its mass beyond
-_POINTS_PER_E_FOLD = 24
+_REACH = 5.6  # deviations; the tails of 10,000 candidates beyond that add up to 1e-4
 _VALUES_AT_ONCE = 2**18
 
 
@@ -14,7 +13,7 @@ def win_probabilities(mean: Tensor, std: Tensor, mask: Tensor | None = None) -> 
     """Float64 probabilities over the last axis, which sum to 1. Exact ties share equally.
 
     The highest score is almost surely above `floor`, the largest of the candidates' lower ends. A candidate
-    that can still win has its whole range within ten of its own deviations of that floor. So a grid that
+    that can still win has its whole range within a dozen of its own deviations of that floor. So a grid that
     widens geometrically from the floor resolves every candidate, however much the deviations differ.
     """
     shape = mean.shape
@@ -26,9 +25,10 @@ def win_probabilities(mean: Tensor, std: Tensor, mask: Tensor | None = None) -> 
     mean = mean - (mean - _REACH * std).amax(1, keepdim=True)
     top = mean + _REACH * std
     spread = (std > 0) & (top > 0)
-    finest = std.masked_fill(~spread, math.inf).amin(1, keepdim=True).nan_to_num(posinf=1.0)
+    finest = _REACH * std.masked_fill(~spread, math.inf).amin(1, keepdim=True).nan_to_num(posinf=1.0)
     e_folds = (top.amax(1, keepdim=True).relu() / finest).asinh()
-    points = 2 + int(_POINTS_PER_E_FOLD * e_folds.max())
+    # The best score of a crowd varies less than any one of them, so it needs finer cells.
+    points = 3 + 2 * int((13 + math.sqrt(shape[-1]) / 6) * e_folds.max())
     steps = torch.linspace(0, 1, points, dtype=torch.float64, device=mean.device)
     rows = max(1, _VALUES_AT_ONCE // (points * shape[-1]))
     parts = zip(*(values.split(rows) for values in (mean, std, spread, finest, e_folds)), strict=True)
@@ -37,14 +37,18 @@ def win_probabilities(mean: Tensor, std: Tensor, mask: Tensor | None = None) -> 
 
 
 def _integrate(mean: Tensor, std: Tensor, spread: Tensor, grid: Tensor) -> Tensor:
-    """Share out each cell's rise in P(all scores < z) by the candidates' rises in log P(score < z)."""
     standard = (grid.unsqueeze(1) - mean.unsqueeze(2)) / std.unsqueeze(2)
     logs = torch.special.ndtr(standard.masked_fill_(~spread.unsqueeze(2), math.inf)).log_()
     all_logs = logs.sum(1)
-    below = all_logs.exp()
-    weight = (below.diff() / all_logs.diff()).nan_to_num(0.0, 0.0, 0.0)
-    wins = (logs.diff() @ weight.unsqueeze(2)).squeeze(2).relu()
+    # The error grows with the square of a cell's width, so a grid of half the points cancels most of it.
+    wins = ((4 * _share_out(logs, all_logs) - _share_out(logs[..., ::2], all_logs[:, ::2])) / 3).relu()
     # A certain score at the floor wins whenever all the others fall below it.
     certain = (std == 0) & (mean == 0)
-    wins += below[:, :1] * certain / certain.sum(1, keepdim=True).clamp(min=1)
+    wins += all_logs[:, :1].exp() * certain / certain.sum(1, keepdim=True).clamp(min=1)
     return wins / wins.sum(1, keepdim=True)
+
+
+def _share_out(logs: Tensor, all_logs: Tensor) -> Tensor:
+    """Share out each cell's rise in P(all scores < z) by the candidates' rises in log P(score < z)."""
+    weight = (all_logs.exp().diff() / all_logs.diff()).nan_to_num(0.0, 0.0, 0.0)
+    return (logs.diff() @ weight.unsqueeze(2)).squeeze(2)
