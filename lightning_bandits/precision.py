@@ -79,9 +79,12 @@ class DiagonalPrecision(Precision):
         dtype = dtype or _some_tensor(features).dtype
         parts = []
         for factor, diagonal in zip(features, self.diagonals, strict=True):
-            inverse = diagonal.to(dtype).reciprocal()
+            # Of a catalogue that is larger than the request, only the rows in use are inverted.
+            few = factor.index is not None and factor.index[0].numel() < factor.blocks
+            inverse = diagonal if few else diagonal.to(dtype).reciprocal()
             if factor.index is not None and factor.blocks > 1:
                 rows = take_rows(inverse, factor.index)
+                rows = rows.to(dtype).reciprocal() if few else rows
                 spread = rows[..., 0] if factor.inputs is None else (rows * _squared(factor.inputs)).sum(4)
             elif factor.inputs is None:
                 spread = inverse[:, None, :, :, 0]
