@@ -42,5 +42,6 @@ def for_difference(
     value: float, baseline: float, variance: float, resolution: float, bounds: tuple[float, float]
 ) -> Interval:
     """Symmetric, because the clicks that the sample lacks may have favoured either policy."""
-    half = max(reach(value, variance, resolution, bounds))
+    # The last term is for a tiny sample in which the two happen to earn the same on every event.
+    half = max(*reach(value, variance, resolution, bounds), min(resolution, 1) * (bounds[1] - bounds[0]))
     return Interval(value - baseline, value - baseline - half, value - baseline + half)

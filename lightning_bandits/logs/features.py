@@ -10,9 +10,10 @@ from lightning_bandits.errors import BanditError
 from lightning_bandits.logs.checks import LARGEST_NUMBER, MAX_FEATURES
 from lightning_bandits.logs.frames import CONTEXT
 from lightning_bandits.tables import cells
-from lightning_bandits.tables.columns import _read_column as read_column
+from lightning_bandits.tables.columns import type_columns
+from lightning_bandits.tables.format import TableFormat
 
-_NUMBERS, _CATEGORIES = "Numbers", "Categories"
+_NUMBERS, _CATEGORIES, _EMPTY = "Numbers", "Categories", "Dropped as empty"
 _COUNTED_LEVELS = 50_000
 
 
@@ -21,6 +22,8 @@ class Features:
 
     def __init__(self, decimal: str, max_levels: int) -> None:
         self._decimal, self._max_levels = decimal, max_levels
+        # Dates are dropped, so it does not matter whether their day comes first.
+        self._format = TableFormat.read({"decimal": decimal, "day_first": True})
         self._kinds: dict[str, str] = {}
         self._counts: dict[str, Counter[str]] = defaultdict(Counter)
         self._gaps: Counter[str] = Counter()
@@ -29,7 +32,7 @@ class Features:
 
     def survey(self, frame: pd.DataFrame) -> None:
         for name, column in frame.items():
-            if self._kinds.get(name, "Dropped as empty") == "Dropped as empty":
+            if self._kinds.get(name, _EMPTY) == _EMPTY:
                 self._kinds[name] = self._kind(column)
             if self._kinds[name] == _CATEGORIES:
                 text, counts = cells.read_text(column), self._counts[name]
@@ -38,13 +41,18 @@ class Features:
                 counts.update({level: count for level, count in seen.items() if room or level in counts})
 
     def _kind(self, column: pd.Series) -> str:
+        if cells.is_missing(column).all():
+            return _EMPTY
         if re.search(r"(^|[_.])id$", cells.name_key(column.name)):
             column = cells.read_text(column).astype("category")  # User 7 is not between users 6 and 8.
-        # Infinite cells are bad lines, and that is for later. Dates are dropped, in whichever order.
         elif not isinstance(column.dtype, pd.CategoricalDtype):
+            # An infinite cell makes a bad line, which is reported later.
             column = column[~(abs(cells.read_numbers(column, self._decimal)) > LARGEST_NUMBER)]
-        kind, _ = read_column(column, self._decimal, True, [])
-        return "Dropped as dates" if kind == "Dates" else kind
+        try:
+            typed, _ = type_columns(column.to_frame(), self._format)
+        except BanditError:
+            return "Dropped as ids or free text"
+        return {"f": _NUMBERS, "M": "Dropped as dates"}.get(typed.dtypes.iloc[0].kind, _CATEGORIES)
 
     def settle(self, subject: str, without: tuple[str, ...] = ()) -> list[str]:
         """Fix the encoding, and say how each column is read."""

@@ -1,6 +1,7 @@
 """A table or a JSON Lines file as frames of bounded size, indexed by line number."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -62,14 +63,15 @@ def _json_object(text: str) -> dict[str, Any]:
 
 def _decision_fields(record: dict[str, Any], place: str) -> dict[str, Any]:
     """An agent's decision log may gain keys, so only those known here are kept. Other records stay whole."""
-    if type(record.get("format")) is not int:
+    version = re.fullmatch(r"(\d{1,9})(\.0)?", str(record.get("format")))
+    if not version or "id" not in record or record.keys().isdisjoint(("candidates", "reward")):
         return record
-    if record["format"] > DECISION_LOG_FORMAT and {"id", "reward"} <= record.keys():
+    if int(version[1]) > DECISION_LOG_FORMAT:
         raise BanditError(
-            f"{place}: this decision log has format {record['format']}, from a newer lightning-bandits."
+            f"{place}: this decision log has format {version[1]}, from a newer lightning-bandits."
             " Upgrade to read it."
         )
-    if not {"id", "item", "reward"} <= record.keys():
+    if "reward" not in record:
         return record
     return {key: record[key] for key in _DECISION_KEYS if key in record}
 

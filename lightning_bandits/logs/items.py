@@ -62,8 +62,8 @@ class ItemColumns:
     """
 
     def __init__(self, stated: list[str], suspects: list[str]) -> None:
-        self._stated, self._suspects = stated, suspects
-        self._first = pd.DataFrame(columns=[*stated, *suspects], dtype="str")
+        self._stated, self._suspects = list(dict.fromkeys(stated)), suspects
+        self._first = pd.DataFrame(columns=[*self._stated, *suspects], dtype="str")
         self._events = 0
 
     def survey(self, frame: pd.DataFrame, item: pd.Series) -> None:

@@ -86,6 +86,8 @@ def _recognise(path: Path, format: LogFormat) -> str | None:
         return None
     if any(map(yahoo.LINE.match, filled)):
         return "a Yahoo! log"
+    if re.match(r"\[\s*\{", "".join(filled[:2])):
+        raise BanditError(f"{path} is one JSON array. Save it as JSON Lines, with an object on each line.")
     if filled[0].startswith("{") or any(line.startswith('{"') for line in filled):
         return "JSON Lines"
     return "Vowpal Wabbit text" if vowpal.recognises(lines) else "a table"

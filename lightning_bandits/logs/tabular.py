@@ -43,15 +43,15 @@ class TableLog:
         self.features = Features(self.decimal, format.max_levels)
         self.catalogue: list[str] = []
 
-        def columns(names: list[str] | None) -> list[str]:
-            return [cells.find_column(dict.fromkeys([*first, *sample]), name) for name in names or []]
-
-        self.wanted = None if format.user_features is None else columns(format.user_features)
-        item_columns = columns(format.item_features)
-        # A name to ignore may be that of an item table's column.
-        ignored = [cells.match_column([*first], name) or name for name in format.ignore]
-        self.unwanted = [*self.roles.columns().values(), *item_columns]
-        self.unwanted += ignored if format.item_table else columns(ignored)
+        names = list(dict.fromkeys([*first, *sample]))
+        # With an item table, a name that the log lacks may be that of a column there.
+        find = cells.match_column if format.item_table else cells.find_column
+        item_columns = [name for wanted in format.item_features or [] if (name := find(names, wanted))]
+        ignored = [name for wanted in format.ignore if (name := find(names, wanted))]
+        self.unwanted = [*self.roles.columns().values(), *item_columns, *ignored]
+        self.wanted = format.user_features and [
+            cells.find_column(names, name) for name in format.user_features
+        ]
         guessing = format.user_features is None and format.item_features is None
         suspects = [name for name in self._context(first) if guessing and name in first]
         self.item_columns = items.ItemColumns(item_columns, suspects)
@@ -65,6 +65,8 @@ class TableLog:
         if self.format.item_table:
             listed = items.read_item_table(Path(self.format.item_table), self.roles.item, self.format)
             table = listed.join(table[table.columns.difference(listed.columns, sort=False)], how="outer")
+            if stated := self.format.item_features:
+                table = table[list(dict.fromkeys(cells.find_column(table.columns, name) for name in stated))]
         if self.roles.candidates is None:
             self._offer_everything(list(table.index))
         names, rows = items.encode_items(table, self.format, self.notes)
@@ -149,9 +151,8 @@ class TableLog:
         if self.roles.click:
             cause = "the click {} is not 0 or 1 (other amounts need --data.reward)"
             faults.add((rewards != 0) & (rewards != 1), cause, column.iloc)
-        faults.add(
-            ~(abs(rewards) <= checks.LARGEST_NUMBER), "the reward {} is not a finite number", column.iloc
-        )
+        finite = abs(rewards) <= checks.LARGEST_NUMBER
+        faults.add(~finite, "the reward {} is not a finite number", column.iloc)
         return rewards
 
     def _propensities(self, frame: pd.DataFrame, sizes: np.ndarray, faults: Faults) -> np.ndarray:
@@ -162,9 +163,8 @@ class TableLog:
         faults.add(~possible & ~missing, "the propensity {} is not above 0 and at most 1", column.iloc)
         if self.format.uniform:
             cause = "the propensity {} is not 1 over the number of candidates, as --data.uniform says"
-            faults.add(
-                ~checks.is_uniform(np.where(possible, chances, 0), sizes) & ~missing, cause, column.iloc
-            )
+            even = checks.is_uniform(np.where(possible, chances, 0), sizes)
+            faults.add(~even & ~missing, cause, column.iloc)
             return 1 / sizes
         if self.roles.propensity and self.format.skip_bad_lines:
             faults.add(missing, "the propensity is missing")

@@ -21,6 +21,7 @@ from lightning_bandits.logs.checks import (
 )
 from lightning_bandits.logs.events import Batch, Reading
 from lightning_bandits.logs.options import LogFormat
+from lightning_bandits.tables.reader import check_size
 from lightning_bandits.tables.source import read_blocks
 
 _LABELLED = re.compile(r"\s*\w+:[-+.\w]+(:[-+.\w]*)?(\s+[^\s|]*\s*)?\|")
@@ -63,6 +64,7 @@ def read(paths: list[Path], format: LogFormat) -> Reading:
                 for item, features in zip(event.items, event.actions, strict=True):
                     if item not in item_features:
                         item_features[item] = _dense(features, described)
+            check_size(len(item_features), len(described), "The table of distinct actions and their features")
             source, line, shared, pools, _, shown, reward, propensity = zip(*batch, strict=True)
             yield Batch(
                 source=np.array(source),
@@ -109,12 +111,12 @@ def _events(paths: list[Path], format: LogFormat, bad_lines: BadLines) -> Iterat
                     label, tag, features = _parse_line(text)
                     if label == "shared":
                         if line != paragraph[0][0]:
-                            raise BadLine("a shared line must start an event; is a blank line missing?")
+                            raise BadLine("a shared line must start an event, after a blank line")
                         shared = features
                         continue
                     if label:
                         if labels:
-                            raise BadLine("the event has a second label; is a blank line missing?")
+                            raise BadLine("the event has a second label; a blank line may be missing")
                         labels.append((len(actions), *_outcome(label)))
                     # The label's action number means nothing, so an action is known by what describes it.
                     items.append(tag or _spelt(features) or str(len(actions)))

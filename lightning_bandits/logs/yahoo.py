@@ -102,7 +102,7 @@ class _Parser:
         if not self.version_a:
             items = [item.strip() for item in offered.split("|")]
             if len(offered.replace("|", " ").split()) > len(items):
-                raise BadLine("a candidate has more than an id; are two lines joined?")
+                raise BadLine("a candidate has more than an id, as when two lines are joined")
             return positions_in(items)
         entries = [entry.split() or [""] for entry in offered.split("|")]
         positions = positions_in([words[0] for words in entries])

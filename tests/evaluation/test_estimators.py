@@ -59,6 +59,11 @@ def test_by_hand():
     assert result.estimates["dr"].value == pytest.approx(0.5 + (2.5 * 2 / 3 - 1.25 * 2 / 3) / 4)
 
 
+def test_two_events_do_not_pin_down_a_difference():
+    difference = evaluate(log_of([0, 0], [0, 1], [1, 0], [0.25, 0.1]), UniformPolicy()).differences["ips"]
+    assert difference.low < difference.value == 0 < difference.high
+
+
 @pytest.mark.parametrize("count", [500, 3000])
 def test_intervals_cover_the_true_value(count):
     """With 500 events the effective sample holds two or three clicks, and the usual interval fails."""

@@ -134,7 +134,11 @@ def test_a_column_that_describes_the_item_stays_out_of_the_context(opened):
 def test_an_item_table_adds_features_and_items_never_shown(opened, spelt, tmp_path):
     (tmp_path / "items.csv").write_text("id,price,kind\n10,1,hat\n9,,shoe\n2,5,hat\n")
     content = "item,click,weight\n9,1,3\n10,0,5\n"
-    log = opened(content, item_table=str(tmp_path / "items.csv"), item_features="weight", uniform=True)
+    options = {"item_table": str(tmp_path / "items.csv"), "uniform": True}
+    assert opened(content, **options).item_feature_names == ["price", "kind=hat", "kind=shoe"]
+    assert opened(content, **options, item_features="Price").item_feature_names == ["price"]
+    assert opened(content, **options, ignore="kind").item_feature_names == ["price"]
+    log = opened(content, **options, item_features="price,weight,kind")
     assert spelt(log)[0] == ({}, ["2", "9", "10"], "9", 1, 0.33333)
     assert log.item_feature_names == ["price", "weight", "kind=hat", "kind=shoe"]
     assert log.item_features.tolist() == [[5, 4, 1, 0], [3, 3, 0, 1], [1, 5, 1, 0]]
@@ -186,6 +190,13 @@ def test_a_decision_log(opened, spelt):
         opened(lines(DECISION, DECISION | {"format": 2}), skip_bad_lines=True)
     with pytest.raises(BanditError, match="line 2: it is not valid JSON"):
         opened(lines(DECISION, DECISION)[:-9])
+
+
+@pytest.mark.parametrize("version", [1, 1.0, "1"])
+def test_a_decision_log_that_another_program_has_rewritten(opened, version):
+    assert opened(lines(DECISION | {"format": version})).context_names == []
+    with pytest.raises(BanditError, match="is one JSON array"):
+        opened(json.dumps([DECISION], indent=2))
 
 
 def test_nested_fields_become_columns(opened):
