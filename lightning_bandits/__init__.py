@@ -1,1 +1,32 @@
 """Neural contextual bandits, built around PlugTS."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lightning_bandits.errors import BanditError
+
+if TYPE_CHECKING:
+    from lightning_bandits.policy import load_policy
+    from lightning_bandits.serving.decision import Decision
+    from lightning_bandits.serving.plugts import PlugTS, PlugTSG, PlugTSP
+
+__all__ = ["BanditError", "Decision", "PlugTS", "PlugTSG", "PlugTSP", "load_policy"]
+
+# Imported on first use, so that `lightning-bandits --help` does not wait for torch.
+_HOMES = {
+    "Decision": "serving.decision",
+    "PlugTS": "serving.plugts",
+    "PlugTSG": "serving.plugts",
+    "PlugTSP": "serving.plugts",
+    "load_policy": "policy",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

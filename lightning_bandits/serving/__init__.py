@@ -1,0 +1,1 @@
+"""Thompson sampling around a model that someone has already trained."""

@@ -1,0 +1,134 @@
+"""Writing a posterior's mean and deviation as a program that runs without this library."""
+
+import logging
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_bandits.agent import Agent
+from lightning_bandits.errors import BanditError
+from lightning_bandits.explorers import PosteriorExplorer
+from lightning_bandits.files import replacing
+from lightning_bandits.networks.base import Network
+from lightning_bandits.networks.module import ModuleNetwork
+from lightning_bandits.networks.probe import Inputs
+from lightning_bandits.problem import Problem
+from lightning_bandits.types import Rounds
+
+# The engine picks between equivalent kernels by size. This many rows pick those for large requests.
+_TRACED_ROWS = 1031
+
+
+class _Program(nn.Module):
+    def __init__(self, graph: nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.graph_module, self.names = graph, names
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        return self.graph_module(
+            *([inputs[name] for name in self.names] if isinstance(inputs, dict) else [inputs])
+        )
+
+
+def export_posterior(
+    path: Path,
+    explorer: PosteriorExplorer,
+    network: Network,
+    example: Inputs,
+    as_rounds: Callable[[Any], Rounds],
+    shared: Collection[str] = (),
+) -> None:
+    """The program takes inputs like the example, with any number of rows in all but the `shared` ones."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    _check(path, explorer, network)
+    named = example if isinstance(example, dict) else {"features": example}
+    named = {name: v if name in shared else v[[0] * _TRACED_ROWS] for name, v in named.items()}
+    inputs: Inputs = named if isinstance(example, dict) else named["features"]
+
+    def posterior(*values: Tensor) -> tuple[Tensor, Tensor]:
+        rounds = as_rounds(dict(zip(named, values, strict=True)) if isinstance(example, dict) else values[0])
+        mean, std = explorer.posterior(network, rounds)
+        per_candidate = rounds.candidates is not None or rounds.arms is not None
+        return (mean[0, 0], std[0, 0].clone()) if per_candidate else (mean[0], std[0].clone())
+
+    posterior(*named.values())  # fills the engine's caches with real tensors before the tracer can
+    rows = {name: None if name in shared else {0: torch.export.Dim.DYNAMIC} for name in named}
+    shapes = (rows if isinstance(example, dict) else rows["features"],)
+    with _quietly():
+        try:
+            # A first trace flattens the hooks, the backward pass and the choices of kernel into plain operations.
+            graph = make_fx(posterior, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*named.values())
+            graph.graph.eliminate_dead_code()
+            graph.recompile()
+            program = torch.export.export(
+                _Program(graph, list(named)).eval(), (inputs,), dynamic_shapes=shapes
+            )
+            program.example_inputs = None  # they are copies of a real user's row
+            onnx = None
+            if path.suffix == ".onnx":
+                onnx = torch.onnx.export(
+                    program, input_names=list(named), output_names=["mean", "std"], verbose=False
+                )
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise BanditError(f"torch cannot export this model for any number of rows: {reason}") from error
+        with replacing(path) as scratch:
+            if onnx is None:
+                torch.export.save(program, scratch)
+            else:
+                onnx.save(scratch, external_data=False)
+
+
+def export_policy(path: Path, agent: Agent, problem: Problem) -> None:
+    """A run's policy takes encoded rows of its table, a stream's candidates, or a user and item numbers."""
+    explorer, network = agent.explorer, agent.network
+    if not isinstance(explorer, PosteriorExplorer):
+        raise BanditError(
+            "Only a policy with a posterior, by the rule thompson or ucb, has deviations to export."
+        )
+    row = network.weights[0].new_zeros(1, problem.candidate_size or problem.context_size)
+    if problem.candidate_size:
+        export_posterior(path, explorer, network, row, lambda rows: Rounds(None, rows[None, None]))
+    elif problem.item_features is None:
+        export_posterior(path, explorer, network, row, lambda rows: Rounds(rows[None]))
+    else:
+        example = {"user": row[0], "item": torch.zeros(1, dtype=torch.long)}
+        export_posterior(path, explorer, network, example, _user_and_items, shared={"user"})
+
+
+def _user_and_items(inputs: dict[str, Tensor]) -> Rounds:
+    return Rounds(inputs["user"][None, None], None, inputs["item"][None, None])
+
+
+def _check(path: Path, explorer: PosteriorExplorer, network: Network) -> None:
+    if path.suffix not in (".pt2", ".onnx"):
+        raise BanditError(f"{path} must end in .pt2, for a torch.export program, or in .onnx.")
+    if path.suffix == ".onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
+        raise BanditError("ONNX needs an extra: pip install 'lightning-bandits[onnx]'.")
+    if isinstance(network, ModuleNetwork):
+        for name in set(explorer.layers) & set(network.gradients.names):
+            if not network.gradients.is_factored(name):
+                raise BanditError(
+                    f"The gradient for the layer {name!r} takes a pass for each candidate, which cannot be "
+                    "exported. Leave it out of layers."
+                )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters warn about their own internals, and about packages that this model does not use."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

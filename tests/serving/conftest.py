@@ -1,0 +1,53 @@
+import pytest
+import torch
+from torch import nn
+
+
+class Clicks(nn.Module):
+    """Embeddings, batch norm and dropout, with its layers declared out of order."""
+
+    def __init__(self, sparse=False):
+        super().__init__()
+        self.out = nn.Linear(8, 1)
+        self.body = nn.Sequential(nn.Linear(7, 8), nn.BatchNorm1d(8), nn.ReLU(inplace=True), nn.Dropout(0.5))
+        self.item = nn.Embedding(20, 4, padding_idx=0, sparse=sparse)
+
+    def forward(self, rows):
+        return torch.sigmoid(self.out(self.body(torch.cat([self.item(rows["item"]), rows["user"]], 1))))[:, 0]
+
+
+@pytest.fixture
+def make_model():
+    def make(seed=0, **arguments):
+        torch.manual_seed(seed)
+        return Clicks(**arguments)
+
+    return make
+
+
+@pytest.fixture
+def model(make_model):
+    return make_model()
+
+
+@pytest.fixture
+def offer():
+    def offer(seed, count=6):
+        source = torch.Generator().manual_seed(seed)
+        return {
+            "item": torch.randperm(20, generator=source)[:count],
+            "user": torch.randn(count, 3, generator=source),
+        }
+
+    return offer
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """An agent's whole state, as the bytes that it saves."""
+
+    def saved(agent):
+        agent.save(tmp_path / "state.pt")
+        return (tmp_path / "state.pt").read_bytes()
+
+    return saved
