@@ -1,5 +1,6 @@
 """The policy that a run leaves behind. It loads without Lightning, and without running code."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -52,9 +53,9 @@ def load_policy(path: str | Path, allow_class_paths: bool = False) -> "Policy":
     saved = storage.load(Path(path), "policy", WRAPPED_MODEL)
     if saved["kind"] == WRAPPED_MODEL:
         raise BanditError(
-            f"{path} is a saved PlugTS, not a run's policy. It needs its model and that model's inputs, which "
-            "a click log does not hold. Open it with PlugTS.load(path, model). Evaluating its decision log "
-            "with no --policy shows what it earned."
+            f"{path} is a saved PlugTS, not a run's policy. It needs its model and that model's inputs, "
+            "which a click log does not hold. Open it with PlugTS.load(path, model). Evaluating its "
+            "decision log with no --policy shows what it earned."
         )
     algorithm = Algorithm.read(saved["algorithm"])
     if (own := algorithm.network.class_path or algorithm.explorer.class_path) and not allow_class_paths:
@@ -78,15 +79,14 @@ class Policy:
     def __post_init__(self) -> None:
         self.arms: list[str] = self.inputs.get("arms") or [str(arm) for arm in range(self.problem.arms)]
         """A table's classes, or a log's items."""
+        self._dtype = next(part.dtype for part in self.learned["network"] if part.is_floating_point())
         self.agent = self._build(self.problem)
-        self._dtype = self.learned["network"][0].dtype
         self._latest_log: tuple[str, Agent, np.ndarray] | None = None
-        self._random, self._decisions = np.random.default_rng(self.seed), 0
+        self._random, self._ids = np.random.default_rng(self.seed), itertools.count()
 
     def select(self, frame: "pd.DataFrame", items: Sequence[Any] | None = None) -> list[Decision]:
         """A decision for each raw row. A click log's policy chooses among `items`, or all that it knows."""
         agent, rounds, names = self._read(frame, items)
-        chances = agent.probabilities(rounds)[0].numpy()
         if isinstance(agent.explorer, PosteriorExplorer):
             mean, std = agent.explorer.posterior(agent.network, rounds)
         else:
@@ -94,16 +94,12 @@ class Policy:
             std = torch.zeros_like(mean)
         if not (mean + std).isfinite().all():
             raise BanditError("A row's numbers are so large that the network's scores are NaN or infinite.")
-        decisions = []
+        decisions, means, stds = [], mean[0].numpy(), std[0].numpy()
         # Drawing from the probabilities makes the propensity true for any explorer.
-        for row, (chance, means, stds) in enumerate(
-            zip(chances, mean[0].tolist(), std[0].tolist(), strict=True)
-        ):
-            arm = int(self._random.choice(len(names), p=chance))
-            decisions.append(
-                Decision(self._decisions + row, arm, names[arm], chance.item(arm), means[arm], stds[arm])
-            )
-        self._decisions += len(decisions)
+        for row, chances in enumerate(agent.probabilities(rounds)[0].numpy()):
+            arm = int(self._random.choice(len(names), p=chances))
+            numbers = chances.item(arm), means.item(row, arm), stds.item(row, arm)
+            decisions.append(Decision(next(self._ids), arm, names[arm], *numbers))
         return decisions
 
     def probabilities(self, frame: "pd.DataFrame", items: Sequence[Any] | None = None) -> Tensor:
@@ -188,7 +184,7 @@ class Policy:
         frozen = self.algorithm.model_copy(
             update={"refit": self.algorithm.refit.model_copy(update={"solver": "off"})}
         )
-        network = build_network(frozen, problem, [self.seed], "cpu", self.learned["network"][0].dtype)
+        network = build_network(frozen, problem, [self.seed], "cpu", self._dtype)
         agent = build_agent(frozen, network, [self.seed])
         _overlay(network.tensors(), self.learned["network"])
         agent.explorer.load_state_dict(_overlay(agent.explorer.state_dict(), self.learned["explorer"]))

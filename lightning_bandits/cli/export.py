@@ -11,7 +11,7 @@ from lightning_bandits.text import for_terminal
 class ModelSettings(Settings):
     class_path: str | None = None
     """For a file from PlugTS.save: the model that it wrapped, as package.module.Class."""
-    init_args: Arguments = {}  # noqa: RUF012
+    init_args: Arguments = {}
     """Its arguments."""
 
 

@@ -63,7 +63,8 @@ class ModuleNetwork(Network):
     ) -> tuple[Tensor, list[Factor]]:
         below = [name for name in layers if name != self._head_name]
         per_arm = rounds.candidates is None and self.item_features is None
-        arms, count = rounds.arms if per_arm else None, len(rounds)
+        arms = rounds.arms if per_arm else None
+        count = rounds.__len__()  # len() would fix an export's number of rows
         if per_arm and below and arms is None:
             arms = torch.arange(self.head.out_features, device=self.head.weight.device)
             arms = arms.expand(len(self.probes), count, -1)

@@ -61,7 +61,7 @@ class Probe:
 
     def __post_init__(self) -> None:
         self.layers = dict(self.module.named_modules())
-        self._keywords = inspect.signature(self.module.forward).parameters.keys()
+        self._keywords = set(inspect.signature(self.module.forward).parameters)
         self._may_overwrite = True
 
     def run(self, inputs: Inputs, taps: dict[str, Tap] | None = None) -> tuple[Tensor, Tensor]:

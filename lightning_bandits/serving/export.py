@@ -45,8 +45,6 @@ def export_posterior(
     shared: Collection[str] = (),
 ) -> None:
     """The program takes inputs like the example, with any number of rows in all but the `shared` ones."""
-    from torch.fx.experimental.proxy_tensor import make_fx
-
     _check(path, explorer, network)
     named = example if isinstance(example, dict) else {"features": example}
     named = {name: v if name in shared else v[[0] * _TRACED_ROWS] for name, v in named.items()}
@@ -63,13 +61,8 @@ def export_posterior(
     shapes = (rows if isinstance(example, dict) else rows["features"],)
     with _quietly():
         try:
-            # A first trace flattens the hooks, the backward pass and the choices of kernel into plain operations.
-            graph = make_fx(posterior, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*named.values())
-            graph.graph.eliminate_dead_code()
-            graph.recompile()
-            program = torch.export.export(
-                _Program(graph, list(named)).eval(), (inputs,), dynamic_shapes=shapes
-            )
+            flat = _Program(_trace(posterior, list(named.values())), list(named)).eval()
+            program = torch.export.export(flat, (inputs,), dynamic_shapes=shapes)
             program.example_inputs = None  # they are copies of a real user's row
             onnx = None
             if path.suffix == ".onnx":
@@ -101,6 +94,18 @@ def export_policy(path: Path, agent: Agent, problem: Problem) -> None:
     else:
         example = {"user": row[0], "item": torch.zeros(1, dtype=torch.long)}
         export_posterior(path, explorer, network, example, _user_and_items, shared={"user"})
+
+
+def _trace(function: Callable[..., object], inputs: list[Tensor]) -> nn.Module:
+    """Turn the hooks, the backward pass and the choice of kernels into plain steps on constant weights."""
+    from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
+
+    graph = make_fx(function, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*inputs)
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    for name, weight in list(graph.named_parameters()):
+        setattr(graph, name, nn.Parameter(weight.detach(), requires_grad=False))
+    return graph
 
 
 def _user_and_items(inputs: dict[str, Tensor]) -> Rounds:

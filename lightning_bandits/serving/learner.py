@@ -130,15 +130,13 @@ class Learner:
         self._since_rebuild = state["since_rebuild"]
 
     def _variance(self, precision: Precision, hidden: Tensor) -> np.ndarray:
-        """`Precision.variance` for the head alone, without building phi. That halves the cost of exploring."""
+        """`Precision.variance` for the head alone. Building phi would be much of the cost of exploring."""
         if isinstance(precision, ScalarPrecision):
-            rows = as_array(hidden)
-            return (np.vecdot(rows, rows) + self._has_bias) / precision.value.item()
+            return (_squared_lengths(hidden) + self._has_bias) / precision.value.item()
         assert isinstance(precision, FullPrecision)
         root = precision.root[0, 0].to(torch.promote_types(hidden.dtype, torch.float32))
         weight, bias = (root[:, :-1], root[:, -1]) if self._has_bias else (root, None)
-        rows = as_array(nn.functional.linear(hidden.to(root.dtype), weight, bias))
-        return np.vecdot(rows, rows)
+        return _squared_lengths(nn.functional.linear(hidden.to(root.dtype), weight, bias))
 
     def _examples(self, inputs: Inputs, rewards: list[float]) -> Examples:
         reward = torch.tensor([rewards], device=self.agent.device)
@@ -154,6 +152,12 @@ class Learner:
 
 def one_round(inputs: Inputs) -> Rounds:
     return Rounds(candidates=map_inputs(lambda values: values[None, None], inputs))
+
+
+@np.errstate(over="ignore")  # the caller refuses an infinite result, and says why
+def _squared_lengths(rows: Tensor) -> np.ndarray:
+    values = as_array(rows)
+    return np.vecdot(values, values)
 
 
 def _rows(inputs: Inputs, part: slice) -> Inputs:

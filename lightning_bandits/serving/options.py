@@ -26,7 +26,8 @@ class Options(Settings):
     """Whether rewards change the model's trainable parameters."""
     refit_every: Count = 32
     """How many rewards make one Adam step."""
-    refit_rate: Positive = 0.001
+    refit_rate: Positive = 0.0001
+    """Adam's rate. At ten times the default, noisy clicks already wear down a well-trained model."""
 
     max_history: Count = 100_000
     """How many of the newest rewards are kept for refits and rebuilds."""

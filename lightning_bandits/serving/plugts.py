@@ -24,6 +24,7 @@ from lightning_bandits.serving.options import Options
 from lightning_bandits.serving.pending import Pending, Waiting, copy_row
 from lightning_bandits.serving.requests import (
     Candidates,
+    Layout,
     Request,
     Values,
     join_inputs,
@@ -92,7 +93,7 @@ class PlugTS:
         items: Values | None = None,
         context: Mapping[str, Any] | None = None,
     ) -> Decision:
-        """Choose among the candidates whose `mask` is True. `items` and `context` describe them in the log."""
+        """Choose among the candidates whose `mask` is True. `items` and `context` are for the log."""
         return self._decide([self._request(candidates, mask, items, context)])[0]
 
     @_exclusive
@@ -108,10 +109,13 @@ class PlugTS:
         extras: list[Any] = [[None] * len(requests) if x is None else x for x in (masks, items, contexts)]
         if isinstance(requests, Mapping) or any(len(extra) != len(requests) for extra in extras):
             raise BanditError("requests must be a list, and masks, items and contexts lists of its length.")
-        read: list[Request] = []
-        for candidates, mask, names, context in zip(requests, *extras, strict=True):
-            read.append(self._request(candidates, mask, names, context, read[0] if read else None))
-        return self._decide(read) if read else []
+        if not len(requests):
+            return []
+        layout = self._learner.layout  # if it is still open, the first request settles it for the others
+        layout = layout.like(layout.read(requests[0])[0])
+        return self._decide(
+            [self._request(*parts, layout=layout) for parts in zip(requests, *extras, strict=True)]
+        )
 
     @_exclusive
     def select_slate(
@@ -223,10 +227,10 @@ class PlugTS:
         mask: Values | None,
         items: Values | None = None,
         context: Mapping[str, Any] | None = None,
-        like: Request | None = None,
+        *,
+        layout: Layout | None = None,
     ) -> Request:
-        layout = self._learner.layout
-        inputs, count = (layout if like is None else layout.like(like.inputs)).read(candidates)
+        inputs, count = (layout or self._learner.layout).read(candidates)
         return Request(inputs, count, read_mask(mask, count), read_items(items, count), read_context(context))
 
     def _decide(self, requests: list[Request], places: int = 1) -> list[Decision]:

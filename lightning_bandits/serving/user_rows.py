@@ -9,7 +9,7 @@ from lightning_bandits.tables import cells
 
 
 def user_features(frame: pd.DataFrame, columns: Columns) -> np.ndarray:
-    """(rows, d), not standardised. As in a log, a missing number is the mean and a new level is all zeros."""
+    """(rows, d), not standardised. A missing number is the training mean, and a new level is all zeros."""
     frame = frame.rename(columns=str)
     values = np.empty((len(frame), len(columns.names)), np.float32)
     for place, (name, mean) in enumerate(zip(columns.names, columns.mean, strict=True)):

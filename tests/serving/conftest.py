@@ -51,3 +51,24 @@ def saved(tmp_path):
         return (tmp_path / "state.pt").read_bytes()
 
     return saved
+
+
+@pytest.fixture
+def exported():
+    """Opens an exported file as a function from inputs to the mean and the deviation."""
+
+    def exported(path):
+        if path.suffix == ".pt2":
+            return torch.export.load(path).module()
+        session = pytest.importorskip("onnxruntime").InferenceSession(
+            path, providers=["CPUExecutionProvider"]
+        )
+
+        def run(inputs):
+            named = inputs if isinstance(inputs, dict) else {"features": inputs}
+            results = session.run(["mean", "std"], {name: values.numpy() for name, values in named.items()})
+            return tuple(map(torch.from_numpy, results))
+
+        return run
+
+    return exported

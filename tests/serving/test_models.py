@@ -142,10 +142,24 @@ def test_a_refit_is_adam_on_the_loss_and_the_pull_towards_the_wrapped_weights():
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
+@pytest.mark.parametrize(("options", "spared"), [({}, True), ({"refit_rate": 0.001}, False)])
+def test_default_refits_on_noisy_clicks_spare_a_model_that_is_already_right(options, spared):
+    torch.manual_seed(0)
+    truth = nn.Sequential(nn.Linear(16, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 1))
+    truth[4].weight.data *= 10
+    agent, unseen = PlugTS(copy.deepcopy(truth), propensities=False, **options), torch.randn(500, 5, 16)
+    for rows in torch.randn(320, 5, 16):
+        decision = agent.select(rows)
+        agent.observe(decision.id, truth(rows).detach().sigmoid().bernoulli()[decision.action])
+    rates = truth(unseen).sigmoid()
+    earned = rates.gather(1, agent.model(unseen).argmax(1, keepdim=True)).mean()
+    assert (earned > 0.98 * rates.amax(1).mean()) == spared
+
+
 @pytest.mark.parametrize("assign", [False, True])
 def test_weights_that_the_owner_loads_are_used_and_not_pulled_back(make_model, offer, assign):
     model, newer = make_model(0), make_model(1).eval()
-    agent, unseen = PlugTS(model, refit_every=1), newer.item.weight[19].clone()
+    agent, unseen = PlugTS(model, refit_every=1, refit_rate=0.001), newer.item.weight[19].clone()
     rows = offer(0) | {"item": torch.arange(6)}
     agent.observe(agent.select(rows).id, 1)
     model.load_state_dict(copy.deepcopy(newer.state_dict()), assign=assign)

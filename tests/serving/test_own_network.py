@@ -1,0 +1,196 @@
+"""A user's network in a config, and the policy that its run leaves."""
+
+import json
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from lightning_bandits import BanditError, PlugTS, load_policy
+from lightning_bandits.algorithm import Algorithm
+from lightning_bandits.assembly import build_agent, build_network
+from lightning_bandits.cli import main
+from lightning_bandits.logs.open import open_log
+from lightning_bandits.problem import Problem
+from lightning_bandits.types import Feedback, Rounds
+
+NETWORKS = """
+import torch
+from torch import nn
+
+class Table(nn.Sequential):
+    def __init__(self, features, arms, width=8):
+        super().__init__(nn.Linear(features, width), nn.BatchNorm1d(width), nn.Tanh(), nn.Linear(width, arms))
+
+class Stream(Table):
+    def __init__(self, features):
+        super().__init__(features, 1)
+
+class Log(nn.Module):
+    def __init__(self, features, items):
+        super().__init__()
+        self.item, self.mix, self.out = nn.Embedding(items, 3), nn.Linear(features + 3, 6), nn.Linear(6, 1)
+
+    def forward(self, rows):
+        return self.out(self.mix(torch.cat([rows["user"], self.item(rows["item"])], 1)).tanh())
+"""
+PROBLEMS = {
+    "Table": Problem(3, context_size=4),
+    "Stream": Problem(3, candidate_size=4),
+    "Log": Problem(3, context_size=4, item_features=torch.zeros(5, 0)),
+}
+
+
+@pytest.fixture(autouse=True)
+def own_networks(tmp_path, monkeypatch):
+    (tmp_path / "own_networks.py").write_text(NETWORKS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield
+    sys.modules.pop("own_networks", None)
+
+
+def build(name, seeds, layers=1):
+    settings = Algorithm.read(
+        {"network": {"class_path": f"own_networks.{name}"}, "explorer": {"layers": layers}}
+    )
+    return build_agent(settings, build_network(settings, PROBLEMS[name], seeds, dtype=torch.float64), seeds)
+
+
+def rounds_for(name, step, seeds):
+    rows = (
+        torch.randn(1, 2, 3, 4, generator=torch.Generator().manual_seed(step)).double().repeat(seeds, 1, 1, 1)
+    )
+    items = (torch.arange(3) + step).remainder(5).expand(seeds, 2, 3)
+    return (
+        Rounds(None, rows)
+        if name == "Stream"
+        else Rounds(rows[:, :, 0], None, items if name == "Log" else None)
+    )
+
+
+@pytest.mark.parametrize("layers", [1, "all"])
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_a_seed_plays_alike_alone_beside_others_and_after_a_restore(name, layers):
+    def play(agent, steps):
+        for step in steps:
+            rounds = rounds_for(name, step, len(agent.seeds))
+            action = agent.select(rounds).action
+            agent.observe(rounds, action, Feedback((action == 1).double()))
+        return [part[-1] for part in agent.explorer.posterior(agent.acting, rounds)]
+
+    random_state = torch.get_rng_state()
+    together, restored = build(name, [0, 1], layers), build(name, [0, 1], layers)
+    play(together, range(2))
+    restored.load_state_dict(together.state_dict())
+    torch.testing.assert_close(play(restored, range(2, 4)), play(build(name, [1], layers), range(4)))
+    assert torch.get_rng_state().equal(random_state)
+
+
+def test_each_arm_of_a_table_has_its_own_gradient():
+    network, rounds = build("Table", [0, 1]).network, rounds_for("Table", 0, 2)
+    output, factors = network.score(rounds, tuple(network.layer_names))
+    phi = torch.cat([factor.dense() for factor in factors], 3)
+    module = network.probes[1].module.eval()
+    for arm in range(3):
+        own = module(rounds.context[1])[1, arm]
+        expected = torch.cat([part.flatten() for part in torch.autograd.grad(own, list(module.parameters()))])
+        torch.testing.assert_close((output[1, 1, arm], phi[1, 1, arm].sort()[0]), (own, expected.sort()[0]))
+
+
+@pytest.mark.parametrize("seeds", [[0], [0, 1]])
+def test_a_clone_has_weights_of_its_own_that_its_modules_use(seeds):
+    network, rounds = build("Table", seeds).network, rounds_for("Table", 0, len(seeds))
+    twin, before = network.clone(), network.score(rounds)[0]
+    twin.weights[-1].add_(1)
+    torch.testing.assert_close((network.score(rounds)[0], twin.score(rounds)[0]), (before, before + 1))
+
+
+def train(*flags):
+    main(
+        [
+            "train",
+            "--config",
+            "plugts.yaml",
+            "--seeds",
+            "2",
+            "--output_dir",
+            "run",
+            "--wandb.mode",
+            "disabled",
+            *flags,
+        ]
+    )
+
+
+def test_a_table_is_learned_and_its_policy_decides_on_raw_rows(exported, tmp_path):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"size": random.normal(size=250), "colour": random.choice(["red", "blue"], 250)})
+    table.assign(fruit=np.where(table.colour == "red", "cherry", "plum")).to_csv("fruit.csv", index=False)
+    train(
+        "--data.path",
+        "fruit.csv",
+        "--data.target",
+        "fruit",
+        "--network.class_path",
+        "own_networks.Table",
+        "--nu",
+        "1",
+    )
+    assert (
+        json.loads((tmp_path / "run/summary.json").read_text())["total_regret"]["mean"] < 50
+    )  # 125 at random
+    with pytest.raises(BanditError, match="runs code"):
+        load_policy("run/policy.pt")
+    with pytest.raises(BanditError, match="load_policy"):
+        PlugTS.load("run/policy.pt")
+    policy = load_policy("run/policy.pt", allow_class_paths=True)
+    decisions, chances = policy.select(table), policy.probabilities(table)
+    assert (
+        np.mean([one.item for one in decisions] == np.where(table.colour == "red", "cherry", "plum")) > 0.95
+    )
+    assert [one.propensity for one in decisions] == [chances[one.id, one.action] for one in decisions]
+    main(["export", "--policy", "run/policy.pt", "--output", "policy.pt2", "--allow_class_paths"])
+    mean, std = exported(tmp_path / "policy.pt2")(policy.rounds(table[:1]).context[0])
+    assert [mean[0, decisions[0].action], std[0, decisions[0].action]] == pytest.approx(
+        [decisions[0].mean, decisions[0].std], abs=1e-5
+    )
+
+
+def test_a_logs_policy_decides_on_raw_users_as_it_does_on_the_log(exported, tmp_path):
+    random = np.random.default_rng(0)
+    users = pd.DataFrame(
+        {"age": random.normal(40, 9, 600).round(1), "town": random.choice(["Ayr", "Ely"], 600)}
+    )
+    shown = random.choice(["a", "b", "c"], 600)
+    users.assign(item=shown, click=(shown == "b") * 1, propensity=1 / 3).to_csv("log.csv", index=False)
+    train(
+        "--data.path",
+        "log.csv",
+        "--data.kind",
+        "log",
+        "--data.partition",
+        "200",
+        "--network.hidden",
+        "[8]",
+        "--refit.batches",
+        "pass",
+    )
+    policy, log = load_policy("run/policy.pt"), open_log("log.csv")
+    events = log.read(0, 5)
+    items = [log.items[code] for code in events.candidates[0]]
+    assert policy.probabilities(users[:5], items).numpy() == pytest.approx(
+        policy.probabilities_on(log, events), abs=1e-5
+    )
+    assert policy.rounds(users.assign(age=None)).context[..., 0].abs().max() < 1e-5  # centred
+    assert policy.select(users[:1], ["brand new"])[0].item == "brand new"
+    with pytest.raises(BanditError, match="needs finite numbers"):
+        policy.select(users.assign(age=np.inf))
+    policy.export("policy.onnx")
+    decision = policy.select(users[:1], ["b"])[0]
+    inputs = {"user": policy.rounds(users[:1]).context[0, 0], "item": torch.tensor([policy.arms.index("b")])}
+    assert torch.cat(exported(tmp_path / "policy.onnx")(inputs)).tolist() == pytest.approx(
+        [decision.mean, decision.std], abs=1e-5
+    )
