@@ -21,7 +21,7 @@ from lightning_bandits.serving.decision_log import DecisionLog
 from lightning_bandits.serving.export import export_posterior
 from lightning_bandits.serving.learner import Learner, one_round
 from lightning_bandits.serving.options import Options
-from lightning_bandits.serving.pending import Pending, Waiting, copy_row
+from lightning_bandits.serving.pending import Pending, Waiting
 from lightning_bandits.serving.requests import (
     Candidates,
     Layout,
@@ -261,17 +261,17 @@ class PlugTS:
         decisions = []
         for place, (action, (chance, error)) in enumerate(zip(slate, chances, strict=True), 1):
             id, item = self._pending.next_id, names[action] if names else str(action)
-            row, logged_place = copy_row(request.inputs, action), place if places > 1 else None
-            self._pending.add(
-                Waiting(id, time.time(), row, offered, item, chance, request.context, logged_place)
+            waiting = Waiting(
+                id, time.time(), offered, item, chance, request.context, place if places > 1 else None
             )
+            self._pending.add(waiting, request.inputs, action)
             mean, std = scores.mean.item(action), scores.std.item(action)
             decisions.append(Decision(id, action, item, chance, mean, std, error))
         return decisions
 
     def _finish(self, decisions: list[Waiting], reward: float) -> None:
         """Whatever can fail comes first, so that a refused reward can be offered again."""
-        rows, count = self._learner.layout.read(join_inputs([decision.row for decision in decisions]))
+        rows, count = self._learner.layout.read(self._pending.rows(decisions))
         self._learner.posterior(rows)
         if self._log is not None:
             self._log.write(decisions, reward)

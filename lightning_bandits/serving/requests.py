@@ -105,8 +105,8 @@ def all_finite(values: np.ndarray) -> bool:
 
 def join_inputs(parts: list[Any]) -> Inputs:
     if isinstance(parts[0], dict):
-        return {name: join_inputs([part[name] for part in parts]) for name in parts[0]}  # type: ignore[misc]
-    return torch.cat([torch.as_tensor(part) for part in parts])
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    return torch.cat(parts)
 
 
 def read_mask(mask: Values | None, count: int) -> np.ndarray | None:
