@@ -1,2 +1,16 @@
+# PlugTS: Thompson sampling with the uncertainty of the network's last layer.
+# `python train.py --help` explains every setting; those left out keep their defaults.
 algorithm: plugts
 seeds: 8
+loss: squared
+lambda: 1     # the prior precision, and the pull towards the starting weights
+nu: 0.003     # a score's variance is nu phi' M^-1 phi
+network:
+  hidden: [100]
+explorer:
+  rule: thompson
+  layers: 1         # the last layer only
+  precision: auto   # full, unless it would be very large
+refit:
+  rate: 0.006
+  batch_size: 64

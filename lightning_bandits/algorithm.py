@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from lightning_bandits.settings import Arguments, Count, Settings
+from lightning_bandits.settings import Arguments, Count, Settings, Whole
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -18,11 +18,12 @@ class NetworkSettings(Settings):
     hidden: list[Count] = [100]
     """The widths of the hidden layers; [] is a linear model."""
     start: Literal["neutral", "torch"] = "neutral"
-    """neutral starts every candidate at the same expected reward; torch is PyTorch's initialisation."""
+    """neutral starts every candidate at the same expected reward, and a click log's user projection at the
+    principal components of its initial set. torch is PyTorch's initialisation."""
     embedding: Count = 6
     """Click logs: the size of the projected user and of an item's embedding."""
-    item_bias: bool = False
-    """Click logs: give each item a bias in the last layer, so that its uncertainty knows which are new."""
+    item_heads: bool = False
+    """Click logs: give each item its own weights in the last layer, whose uncertainty shows that it is new."""
     class_path: str | None = None
     """Your own nn.Module, as package.module.Class, in place of a built-in network."""
     init_args: Arguments = {}
@@ -70,8 +71,10 @@ class RefitSettings(Settings):
     """Rows per step."""
     optimizer: Literal["adam", "sgd"] = "adam"
     """Adam has the betas 0.9 and 0.99."""
-    rate: Positive = 0.01
+    rate: Positive = 0.006
     """The learning rate."""
+    rate_over_width: bool = False
+    """Divide the rate by the width m, as the network of the proof needs: its output grows with sqrt(m)."""
     decay_steps: Count | None = 1000
     """The rate is divided by sqrt(1 + steps / this). null keeps it constant."""
     average: Fraction | None = 0.01
@@ -82,6 +85,8 @@ class RefitSettings(Settings):
     """The penalty's weight, as a multiple of lambda."""
     restart: bool = False
     """Begin each refit from w_1, not from the previous weights."""
+    newton_steps: Whole = 0
+    """With network.item_heads: steps of Newton's method on those weights, at the end of each refit."""
     window: Count | None = None
     """Train on only this many of the newest rows. Replay's window is its initial set."""
 
@@ -93,7 +98,7 @@ class Algorithm(Settings):
     """logistic is for rewards between 0 and 1; scores are then drawn on the logit."""
     lam: Positive = Field(1.0, alias="lambda")
     """The prior precision, and the weight of the penalty towards w_1."""
-    nu: NonNegative = 0.001
+    nu: NonNegative = 0.003
     """A score's variance is nu phi' M^-1 phi."""
     gamma: Positive | None = None
     """The paper's other spelling, used in place of lambda: lambda = gamma m, for width m."""
@@ -117,6 +122,8 @@ class Algorithm(Settings):
             raise ValueError("refit.solver ridge needs network.hidden [], the squared loss and no window.")
         if self.explorer.rule == "dropout" and (own or not network.hidden):
             raise ValueError("explorer.rule dropout needs a built-in network with a hidden layer.")
+        if self.refit.newton_steps and (own or not network.item_heads or not self.refit.penalty):
+            raise ValueError("refit.newton_steps needs the built-in network.item_heads, and a penalty.")
         if network.kind != "auto" and not network.hidden:
             raise ValueError(f"network.kind {network.kind} needs a hidden layer.")
         if network.kind == "proof" and any(

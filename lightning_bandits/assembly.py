@@ -1,7 +1,7 @@
 """Building an agent from an algorithm's settings."""
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import pairwise
 
 import torch
@@ -67,6 +67,8 @@ def build_network(
     is_table = not problem.candidate_size and problem.item_features is None
     if options.kind != "auto" and not is_table:
         raise BanditError(f"network.kind {options.kind} is for labelled tables only.")
+    if options.item_heads and problem.item_features is None:
+        raise BanditError("network.item_heads is for click logs only.")
     if options.kind == "proof":
         first = make.mirrored(2 * problem.context_size, hidden[0], problem.arms)
         later = [make.mirrored(*sizes) for sizes in pairwise(hidden)]
@@ -90,12 +92,16 @@ def build_network(
         raise BanditError("The network for click logs needs a hidden layer; see the presets in replay/.")
     (items, features), size = problem.item_features.shape, options.embedding
     user, layers = make.default(problem.context_size, size), stack([2 * size + features, *hidden])
+    if options.start == "neutral" and problem.context_components is not None:
+        # Clicks are too few to find the kinds of user by themselves; the users' features already show them.
+        components = problem.context_components[:size]
+        user.weight[:, : len(components)] = components.to(device) / size**0.5
     return EmbeddingMLP(
         user,
         make.constant(0, items, size) if options.start == "neutral" else make.normal(1, items, size),
         layers,
         problem.item_features.to(device, dtype),
-        make.constant(0, items, 1) if options.item_bias else None,
+        make.constant(0, items, size + 1) if options.item_heads else None,
     )
 
 
@@ -124,5 +130,7 @@ def _refit(settings: Algorithm, network: Network, lam: float, seeds: Sequence[in
         assert isinstance(network, MLP)
         return RidgeRefit(network, lam)
     schedule = Schedule(**{field.name: getattr(settings.refit, field.name) for field in fields(Schedule)})
+    if settings.refit.rate_over_width:
+        schedule = replace(schedule, rate=schedule.rate / network.width)
     dropout = settings.explorer.dropout if settings.explorer.rule == "dropout" else 0.0
     return GradientRefit(network, LOSSES[settings.loss], lam, schedule, seeds, dropout)

@@ -23,6 +23,13 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return result.view(seeds, rounds, candidates, width)
 
 
+def dot_each(inputs: Tensor, rows: Tensor) -> Tensor:
+    """(S, B, K): the rounds' (S, B, 1, i) inputs times each candidate's own (S, B or 1, K, i) row."""
+    if rows.shape[1] == 1:
+        return torch.bmm(inputs.squeeze(2), rows.squeeze(1).mT)
+    return (inputs * rows).sum(3)
+
+
 def outer_sum(left: Tensor, right: Tensor) -> Tensor:
     """The (S, o, i) sum over rounds of the outer products of (S, B, 1, o) and (S, B, 1, i)."""
     return torch.bmm(left.squeeze(2).mT, right.squeeze(2))

@@ -15,6 +15,10 @@ class Loss:
     output_for: Callable[[float], float]
     """The inverse of `expected_reward`."""
     value: Callable[[Tensor, Tensor], Tensor]
+    curvature: Callable[[Tensor], Tensor]
+    """The second derivative of `value` for the output."""
+    trusted_step: float
+    """How far a Newton step may go."""
 
     def slope(self, output: Tensor, reward: Tensor) -> Tensor:
         """The derivative of `value` for the output."""
@@ -27,8 +31,18 @@ def _logit(reward: float) -> float:
 
 
 LOSSES = {
-    "squared": Loss(lambda output: output, float, lambda output, reward: (output - reward).square() / 2),
+    "squared": Loss(
+        expected_reward=lambda output: output,
+        output_for=float,
+        value=lambda output, reward: (output - reward).square() / 2,
+        curvature=torch.ones_like,
+        trusted_step=math.inf,
+    ),
     "logistic": Loss(
-        torch.sigmoid, _logit, lambda output, reward: functional.softplus(output) - output * reward
+        expected_reward=torch.sigmoid,
+        output_for=_logit,
+        value=lambda output, reward: functional.softplus(output) - output * reward,
+        curvature=lambda output: output.sigmoid() * (-output).sigmoid(),
+        trusted_step=1.0,
     ),
 }

@@ -15,7 +15,8 @@ class _Total(Metric):
 
     def __init__(self, seeds: int, **options: Any) -> None:
         # Ranks hold different seeds, so their totals are gathered by the module and never added up.
-        super().__init__(sync_on_compute=False, **options)
+        with torch.device("cpu"):
+            super().__init__(sync_on_compute=False, **options)
         self.add_state("total", torch.zeros(seeds, dtype=torch.float64, device="cpu"), "sum", persistent=True)
 
     def update(self, values: Tensor) -> None:

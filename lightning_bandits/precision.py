@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_bandits.features import Factor, FactorShape
-from lightning_bandits.linalg import flat_index, linear, outer_sum, take_rows
+from lightning_bandits.linalg import dot_each, flat_index, linear, outer_sum, take_rows
 from lightning_bandits.team import ALONE, Team
 
 Form = Literal["auto", "full", "diagonal", "scalar"]
@@ -85,7 +85,12 @@ class DiagonalPrecision(Precision):
             if factor.index is not None and factor.blocks > 1:
                 rows = take_rows(inverse, factor.index)
                 rows = rows.to(dtype).reciprocal() if few else rows
-                spread = rows[..., 0] if factor.inputs is None else (rows * _squared(factor.inputs)).sum(4)
+                if factor.inputs is None:
+                    spread = rows[..., 0]
+                else:
+                    spread = dot_each(factor.inputs.square(), rows.flatten(2, 3)).unflatten(
+                        2, rows.shape[2:4]
+                    )
             elif factor.inputs is None:
                 spread = inverse[:, None, :, :, 0]
             else:
@@ -275,10 +280,6 @@ def _full_layout(shapes: Sequence[FactorShape]) -> tuple[int, int]:
 
 def _some_tensor(features: Sequence[Factor]) -> Tensor:
     return next(part for f in features for part in (f.inputs, f.slopes, f.index) if part is not None)
-
-
-def _squared(inputs: Tensor) -> Tensor:
-    return inputs.square().unsqueeze(3)
 
 
 def _shrink(values: Tensor, keep: float, prior: float) -> None:

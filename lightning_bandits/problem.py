@@ -17,3 +17,5 @@ class Problem:
     """Whether rewards lie between 0 and 1, as the logistic loss needs."""
     item_features: Tensor | None = None
     """(items, f), for a click log only. f may be 0."""
+    context_components: Tensor | None = None
+    """(c, d): directions in which the context is known to vary, strongest first, each giving variance 1."""

@@ -32,7 +32,7 @@ class Settings(BaseModel):
     @classmethod
     def keys(cls, prefix: str = "") -> dict[str, Any]:
         """Every dotted key, with its pydantic field."""
-        keys = {}
+        keys: dict[str, Any] = {}
         for name, field in cls.model_fields.items():
             key, kind = prefix + (field.alias or name), field.annotation
             if isinstance(kind, type) and issubclass(kind, Settings):
@@ -44,9 +44,11 @@ class Settings(BaseModel):
     @classmethod
     def _describe(cls, error: ValidationError, tree: Any) -> str:
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        path = []
+        path: list[str] = []
         for step in fault["loc"]:  # its last steps may name a member of a union, not a key
-            if not (isinstance(tree, dict) and step in tree or isinstance(tree, list) and type(step) is int):
+            if step not in (
+                tree if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, list) else ()
+            ):
                 break
             path.append(str(step))
             tree = tree[step]
@@ -58,7 +60,8 @@ class Settings(BaseModel):
         if fault["type"] == "missing":
             return f"--{'.'.join(map(str, fault['loc']))} is required."
         if fault["type"] == "value_error":
-            return str(fault["ctx"]["error"])
+            cause = str(fault["ctx"]["error"])
+            return f"{key} {cause}." if cause.startswith("must") else cause
         problem = "should be a group of settings" if fault["type"] == "model_type" else fault["msg"]
         return f"{key} {problem.replace('Input should', 'should', 1)}, but is {fault['input']!r}."
 

@@ -1,4 +1,6 @@
 import os
+import shlex
+from pathlib import Path
 
 # Set before W&B or torch is imported; child processes inherit them.
 os.environ.update(
@@ -22,3 +24,44 @@ def private_folders(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("caches")
     for name in ("LIGHTNING_BANDITS_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(home / name.lower()))
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Run the command line in this process and in an empty folder; see `CommandLine`."""
+    monkeypatch.chdir(tmp_path)
+    return CommandLine(capsys)
+
+
+class CommandLine:
+    def __init__(self, capsys):
+        self.capsys, self.out, self.err = capsys, "", ""
+
+    def __call__(self, line, *more):
+        from lightning_bandits.cli import main
+
+        try:
+            main([*shlex.split(line), *map(str, more)])
+        finally:
+            self.out, self.err = self.capsys.readouterr()
+
+    def train(self, flags="", *more):
+        """A short run's folder."""
+        self(f"train --data.name wine --rounds 60 --seeds 2 --wandb.mode disabled {flags}", *more)
+        return self.folder()
+
+    def replay(self, flags="", *more, preset="plugts"):
+        small = "--data.events 9000 --data.partition 2000 --seeds 2 --wandb.mode disabled"
+        self(f"train --config replay/{preset}.yaml {small} {flags}", *more)
+        return self.folder()
+
+    def folder(self):
+        return Path(self.out.splitlines()[-1].removeprefix("Results are in "))
+
+    def refusal(self, action, *arguments):
+        """The one message with which a command fails."""
+        with pytest.raises(SystemExit) as stopped:
+            action(*arguments)
+        assert stopped.value.code == 1 and "Traceback" not in self.err
+        (message,) = [line for line in self.err.splitlines() if line.startswith("error: ")]
+        return message

@@ -23,10 +23,16 @@ class Checkpointer(Callback):
     """
 
     def __init__(
-        self, path: Path, identity: dict[str, Any], rounds: int | None, seconds: float | None
+        self,
+        path: Path,
+        identity: dict[str, Any],
+        rounds: int | None,
+        seconds: float | None,
+        at_end: bool = True,
     ) -> None:
         """`identity` is what a run must have in common with this one to resume it."""
         self.path, self.identity, self.rounds, self.seconds = path, identity, rounds, seconds
+        self.at_end = at_end
         self.stopped_by: int | None = None
         """The signal that ended the run early."""
         self._signal: int | None = None
@@ -53,7 +59,7 @@ class Checkpointer(Callback):
             self.save(trainer, module)
 
     def on_train_end(self, trainer: Trainer, module: BanditModule) -> None:  # type: ignore[override]
-        if module.played > self._saved[0]:
+        if module.played > self._saved[0] and (self.at_end or self.stopped_by):
             self.save(trainer, module)
         self._restore_handlers()
 

@@ -20,6 +20,8 @@ class EvaluateSettings(Settings):
     """The log: a file, a folder or a glob."""
     policy: str = "uniform"
     """A policy file, or uniform."""
+    allow_class_paths: bool = False
+    """Import the classes of your own that the policy names. That runs their code."""
     output_dir: Path | None = None
     """Where summary.json and estimates.png go. By default, a new folder under runs."""
     data: LogFormat = LogFormat()
@@ -27,7 +29,7 @@ class EvaluateSettings(Settings):
 
 def main(argv: list[str]) -> None:
     settings = parse(EvaluateSettings, argv, "lightning-bandits evaluate")
-    policy = _load(settings.policy)
+    policy = _load(settings.policy, settings.allow_class_paths)
     log = open_log(settings.log, settings.data)
     for note in log.notes:
         print(for_terminal(note))
@@ -39,9 +41,9 @@ def main(argv: list[str]) -> None:
     print(f"\n{describe(evaluation)}\nResults are in {for_terminal(str(folder))}.")
 
 
-def _load(policy: str) -> TargetPolicy:
+def _load(policy: str, allow_class_paths: bool) -> TargetPolicy:
     if policy == "uniform":
         return UniformPolicy()
     from lightning_bandits.policy import load_policy  # It brings torch, which nothing else here needs.
 
-    return load_policy(Path(policy))
+    return load_policy(Path(policy), allow_class_paths)

@@ -42,7 +42,8 @@ def _pairs(argv: list[str]) -> list[tuple[str, str | None]]:
     for word in argv:
         if word.startswith("--"):
             key, equals, text = word[2:].partition("=")
-            pairs.append((key.replace("-", "_"), text if equals else None))
+            head, dot, rest = key.partition(".")
+            pairs.append((head.replace("-", "_") + dot + rest, text if equals else None))
         elif pairs and pairs[-1][1] is None:
             pairs[-1] = (pairs[-1][0], word)
         else:

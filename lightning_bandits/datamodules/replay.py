@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -19,11 +19,16 @@ class ReplayDataModule(BanditDataModule):
         name: str = "log",
         partition: int = 80_000,
         initial: int | None = None,
+        preprocessing: Literal["recipe", "paper"] = "recipe",
         rounds: int | None = None,
     ) -> None:
         super().__init__(rounds, delay=partition)
         self.log, self.name, self.initial = log, name, initial or partition
         check_replayable(log, self.initial)
+        self.preprocessing = preprocessing
+        self.scaling = LogScaling.of(
+            log, log.read(0, self.initial).context if preprocessing == "recipe" else None
+        )
         self.notes = list(log.notes)
         if log.synthetic:
             self.notes.append("This log is synthetic: its clicks say nothing about any real site.")
@@ -33,10 +38,10 @@ class ReplayDataModule(BanditDataModule):
     def environment(
         self, seeds: Sequence[int], device: torch.device, dtype: torch.dtype
     ) -> ReplayEnvironment:
-        return ReplayEnvironment(self.log, self.initial, seeds, device, dtype)
+        return ReplayEnvironment(self.log, self.initial, self.scaling, seeds, device, dtype)
 
     def fingerprint(self) -> str:
-        return f"{self.log.fingerprint}/{self.initial}"
+        return f"{self.log.fingerprint}/{self.initial}/{self.preprocessing}"
 
     def policy_inputs(self) -> dict[str, Any]:
-        return {"arms": self.log.items, "scaling": asdict(LogScaling.of(self.log))}
+        return {"arms": self.log.items, "scaling": asdict(self.scaling)}

@@ -15,6 +15,7 @@ from lightning_bandits.problem import Problem
 from lightning_bandits.randomness import Randomness
 from lightning_bandits.types import Examples, Feedback, Rounds
 
+_COMPONENT_ROWS, _MOST_COMPONENTS = 20_000, 64
 _FEWEST_MATCHES = 100  # below this, thinning a log leaves nothing to judge a policy by
 
 
@@ -22,20 +23,26 @@ class ReplayEnvironment(Environment):
     """Round 0 is the first event after the initial set. Every seed sees the same events."""
 
     def __init__(
-        self, log: ClickLog, initial: int, seeds: Sequence[int], device: torch.device, dtype: torch.dtype
+        self,
+        log: ClickLog,
+        initial: int,
+        scaling: LogScaling,
+        seeds: Sequence[int],
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
-        check_replayable(log, initial)
-        self.log, self.initial, self.dtype = log, initial, dtype
-        self.scaling = LogScaling.of(log)
+        self.log, self.initial, self.scaling, self.dtype = log, initial, scaling, dtype
         self.random = Randomness(seeds, "rejection", device)
         self.length, self.window = len(log) - initial, initial
         self._latest: tuple[tuple[int, int], Events] | None = None
+        first = self._events(-initial, 0)
         self.problem = Problem(
             log.most_candidates,
             context_size=max(len(log.context_names), 1),
-            typical_reward=float(self._events(-initial, 0).click.mean()),
+            typical_reward=float(first.click.mean()),
             unit_rewards=log.reward_range[0] >= 0 and log.reward_range[1] <= 1,
-            item_features=torch.from_numpy(self.scaling.item_features(log)),
+            item_features=torch.from_numpy(scaling.item_features(log)),
+            context_components=_principal_components(scaling.context(log.context_names, first.context)),
         )
 
     def initial_examples(self) -> Examples:
@@ -84,6 +91,16 @@ class ReplayEnvironment(Environment):
         tensor = torch.from_numpy(values).to(self.random.device)
         tensor = tensor.to(self.dtype) if tensor.dtype == torch.float32 else tensor
         return tensor.expand(len(self.random.seeds), *tensor.shape)
+
+
+def _principal_components(context: np.ndarray) -> Tensor:
+    rows = context[:: max(1, len(context) // _COMPONENT_ROWS)].astype(np.float64)
+    variances, directions = np.linalg.eigh(rows.T @ rows / len(rows))
+    strong = np.flatnonzero(variances > 1e-6 * variances.max())[::-1][:_MOST_COMPONENTS]
+    components = (directions[:, strong] / np.sqrt(variances[strong])).T
+    # An eigenvector's sign is arbitrary, and must not depend on the LAPACK at hand.
+    largest = np.take_along_axis(components, np.abs(components).argmax(1, keepdims=True), 1)
+    return torch.from_numpy((components * np.sign(largest)).astype(np.float32))
 
 
 def check_replayable(log: ClickLog, initial: int) -> None:

@@ -35,7 +35,10 @@ class Outcome:
 
 
 def run(
-    settings: RunSettings, data: BanditDataModule | None = None, folder: Path | None = None
+    settings: RunSettings,
+    data: BanditDataModule | None = None,
+    folder: Path | None = None,
+    final_checkpoint: bool = True,
 ) -> Outcome | None:
     """Play the run and write its folder. Ranks above 0 return nothing.
 
@@ -63,6 +66,7 @@ def run(
         resuming.identity(settings, data),
         settings.checkpoint_every,
         settings.checkpoint_seconds,
+        final_checkpoint,
     )
     reporter = Reporter(settings.log_every, options.get("enable_progress_bar") is not False)
     callbacks = [PosteriorCallback(), *trainer.callbacks, reporter]  # type: ignore[attr-defined]

@@ -26,7 +26,8 @@ class DataSettings(LogFormat):
     target: str | None = None
     """The column with your table's classes."""
     preprocessing: Literal["recipe", "paper"] = "recipe"
-    """recipe: one-hot categories, standardised and ranked numbers. paper: integer codes, rows of length 1."""
+    """recipe: one-hot categories, standardised and ranked numbers. paper: integer codes, rows of length 1.
+    For a click log, recipe centres and scales the user's features, and paper leaves 0/1 features alone."""
     holdout: Whole = 0
     """How many of a table's rows are set aside for tuning."""
     play_holdout: bool = False

@@ -20,13 +20,13 @@ _PATIENCE = 30  # seconds
 
 def resolve_mode(mode: str) -> str:
     """online, offline or disabled."""
-    if mode == "online" and not _logged_in():
+    if mode == "online" and not logged_in():
         raise BanditError("--wandb.mode online needs a login: run `wandb login`, or set WANDB_API_KEY.")
     if mode != "auto":
         return mode
     if (chosen := os.environ.get("WANDB_MODE")) in ("offline", "disabled"):
         return chosen
-    if _logged_in():
+    if logged_in():
         return "online"
     _log.info(
         "W&B is offline: `wandb login` shows runs live, and `wandb sync FOLDER/wandb/offline-*` uploads one."
@@ -34,7 +34,7 @@ def resolve_mode(mode: str) -> str:
     return "offline"
 
 
-def _logged_in() -> bool:
+def logged_in() -> bool:
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
     host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc

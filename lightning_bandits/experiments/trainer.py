@@ -1,5 +1,6 @@
 """Building the Trainer from `--trainer.*` options."""
 
+import copy
 import inspect
 import logging
 import os
@@ -64,11 +65,16 @@ def count_ranks(options: dict[str, Any]) -> int:
     return int(options["num_nodes"]) * (parsed if isinstance(parsed, int) else len(parsed))
 
 
-def build_trainer(options: dict[str, Any]) -> Trainer:
-    """A Trainer with no logger, progress bar or checkpoints of Lightning's, unless the options name them."""
+def quiet_lightning() -> None:
+    """Its tips and warnings are about data loaders and optimisers that a run does not have."""
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="pytorch_lightning")
+
+
+def build_trainer(options: dict[str, Any]) -> Trainer:
+    """A Trainer with no logger, progress bar or checkpoints of Lightning's, unless the options name them."""
+    quiet_lightning()
     strategy = BanditDDP() if count_ranks(options) > 1 else "auto"
     ours = {
         "max_epochs": 1,
@@ -93,7 +99,7 @@ def _typed(options: dict[str, Any]) -> dict[str, Any]:
     skipped = set(inspect.signature(Trainer.__init__).parameters) - set(others)
     parser.add_class_arguments(Trainer, "trainer", instantiate=False, skip=skipped)
     try:
-        parsed = parser.instantiate(parser.parse_object({"trainer": others}))["trainer"]
+        parsed = parser.instantiate(parser.parse_object({"trainer": copy.deepcopy(others)}))["trainer"]
     except (ArgumentError, TypeError, ValueError) as error:
         raise BanditError(" ".join(str(error).split())) from error
     return options | {key: parsed[key] for key in others}

@@ -41,13 +41,21 @@ def _find_files(pattern: str) -> list[Path]:
         path = Path(pattern).expanduser().absolute()
         if path.exists() and not path.is_dir():
             return [path]
-        matches = path.iterdir() if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+        matches = path.iterdir() if path.is_dir() else _matches(str(path))
         files = {file for file in matches if file.is_file() and not _NOT_LOGS.search(file.name)}
     except (OSError, RuntimeError) as error:
         raise BanditError(f"Cannot read {pattern}: {error}.") from error
     # A file that was unzipped beside its gzip would count twice.
     files -= {file.with_name(f"{file.name}.gz") for file in files}
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+
+
+def _matches(pattern: str) -> list[Path]:
+    """A glob's matches, where `{a,b}` stands for either, as in a shell."""
+    if choice := re.search(r"\{([^{}]*,[^{}]*)\}", pattern):
+        before, after = pattern[: choice.start()], pattern[choice.end() :]
+        return [match for word in choice[1].split(",") for match in _matches(before + word + after)]
+    return [Path(match) for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207
 
 
 def _stamp(path: Path) -> list[int] | None:

@@ -36,7 +36,7 @@ class LogFormat(TableFormat):
     """The columns that describe the shown item. By default, those that never vary for one item."""
     item_table: str | None = None
     """A table with a row for each item: its id and its features."""
-    ignore: Names = []  # noqa: RUF012
+    ignore: Names = []
     """Columns to leave out, such as those recorded after the item was shown."""
     max_levels: Count = 100
     """How many of a category's levels become features. The most frequent are kept."""

@@ -32,7 +32,8 @@ class Columns:
                     )
             values = aligned
         if any(self.mean) or any(scale != 1 for scale in self.scale):
-            values = (values - np.array(self.mean, np.float32)) / np.array(self.scale, np.float32)
+            values = values - np.array(self.mean, np.float32)
+            values *= 1 / np.array(self.scale, np.float32)
         return values
 
 
@@ -42,11 +43,16 @@ class LogScaling:
     item: Columns
 
     @classmethod
-    def of(cls, log: ClickLog) -> Self:
+    def of(cls, log: ClickLog, sample: np.ndarray | None) -> Self:
+        """With a sample of the log's contexts, they are also centred and scaled to a mean length of 1."""
         features, names = log.item_features.astype(np.float64), log.item_feature_names
         numeric = np.array(["=" not in name for name in names], bool) & (features.std(0) > 0)
         mean, scale = np.where(numeric, features.mean(0), 0), np.where(numeric, features.std(0), 1)
-        user = Columns(log.context_names, log.context_mean.tolist(), log.context_scale.tolist())
+        centre, spread = log.context_mean, log.context_scale
+        if sample is not None:
+            centre = sample.mean(0, dtype=np.float64)
+            spread = spread * (np.sqrt((sample.var(0, dtype=np.float64) / spread**2).sum()) or 1)
+        user = Columns(log.context_names, centre.tolist(), spread.tolist())
         return cls(user, Columns(names, mean.tolist(), scale.tolist()))
 
     def context(self, names: Sequence[str], values: np.ndarray) -> np.ndarray:

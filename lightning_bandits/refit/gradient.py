@@ -10,8 +10,10 @@ from torch import Tensor
 from lightning_bandits.history import History
 from lightning_bandits.losses import Loss
 from lightning_bandits.networks.base import Dropout, Gradient, Network
+from lightning_bandits.networks.embedding import EmbeddingMLP
 from lightning_bandits.randomness import Randomness
 from lightning_bandits.refit.base import Refit
+from lightning_bandits.refit.newton import solve_item_heads
 from lightning_bandits.state import restore
 from lightning_bandits.team import Team
 from lightning_bandits.types import Examples
@@ -31,6 +33,7 @@ class Schedule:
     anchor: Literal["start", "zero"] = "start"
     penalty: float = 1.0
     restart: bool = False
+    newton_steps: int = 0
 
 
 class GradientRefit(Refit):
@@ -69,6 +72,10 @@ class GradientRefit(Refit):
             team.total(*gradients)
             self._step(gradients, penalty)
             self._latest = output, reward
+        if self.schedule.newton_steps:
+            assert isinstance(self.acting, EmbeddingMLP)
+            share, lam = history.everything()[team.share()], penalty * len(history)
+            solve_item_heads(self.acting, share, self.loss, lam, self.schedule.newton_steps, team)
 
     def latest_loss(self) -> Tensor | None:
         return self._latest and self.loss.value(*self._latest).mean(1)

@@ -56,7 +56,7 @@ def test_the_steps_are_those_of_torch_adam_with_a_running_average(anchor):
     seen = agent.history.everything()
     optimizer = torch.optim.Adam(weights, betas=(0.9, 0.99))
     for step in range(1, 61):
-        optimizer.param_groups[0]["lr"] = 0.01 / (1 + step / 1000) ** 0.5
+        optimizer.param_groups[0]["lr"] = 0.006 / (1 + step / 1000) ** 0.5
         optimizer.zero_grad()
         output = (seen.rounds.candidates[0, :, 0] @ weights[0].T + weights[1]).relu() @ weights[
             2

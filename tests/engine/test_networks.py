@@ -22,7 +22,7 @@ NETWORKS = {
     "blocks": {"kind": "blocks", "hidden": [6]},
     "deep blocks": {"kind": "blocks", "hidden": [6, 5]},
     "proof": {"kind": "proof", "hidden": [6]},
-    "embedding": {"hidden": [6, 5], "embedding": 2, "item_bias": True},
+    "embedding": {"hidden": [6, 5], "embedding": 2, "item_heads": True},
 }
 
 
@@ -49,9 +49,12 @@ def definition(name, network, weights, rounds, seed, row, arm):
         x = rounds.candidates[seed, row, arm]
     elif name == "embedding":
         item = rounds.arms[seed, row, arm]
-        projection, bias, embedding, *weights, item_bias = weights
+        projection, bias, embedding, *weights, heads = weights
         user = projection @ rounds.context[seed, row] + bias[0]
-        x, extra = torch.cat([user, embedding[item], network.item_features[item]]), item_bias[item, 0]
+        x, extra = (
+            torch.cat([user, embedding[item], network.item_features[item]]),
+            heads[item, :-1] @ user + heads[item, -1],
+        )
     else:
         x = rounds.context[seed, row]
     if name == "proof":
@@ -105,7 +108,7 @@ def test_scores_and_gradients(name, loss, rounds):
 
 
 def test_grouped_gradient_in_several_pieces_follows_the_weights():
-    network, _, examples, _ = make("blocks", 60_000)
+    network, _, examples, _ = make("blocks", 90_000)
     repeated = network.repeated_gradient(examples, LOSSES["squared"], 1e-4)
     assert len(repeated.pieces) > len(SEEDS) * ARMS
     for _ in range(2):
@@ -167,3 +170,17 @@ def test_the_network_of_the_proof_starts_at_zero_with_the_stated_variances():
     assert torch.equal(hidden[:, :200, :200], hidden[:, 200:, 200:]) and not hidden[:, :200, 200:].any()
     assert hidden[:, :200, :200].var() == pytest.approx(4 / 400, rel=0.03)
     assert last.var() == pytest.approx(2 / 400, rel=0.2)
+
+
+@pytest.mark.parametrize("form", ["full", "diagonal", "scalar"])
+def test_events_that_share_a_pool_score_as_they_do_one_by_one(form):
+    network, offered, examples, _ = make("embedding")
+    offered.arms = offered.arms[:, :1].repeat(1, len(offered), 1)
+    layers = tuple(network.layer_names)
+    precision = make_precision(form, network.feature_shapes(layers), 1, len(SEEDS), "cpu")
+    precision.update(network.score(examples.rounds, layers)[1])
+    mean, features = network.score(offered, layers)
+    for row in range(len(offered)):
+        alone, own_features = network.score(offered[row : row + 1], layers)
+        assert_close(mean[:, row], alone[:, 0])
+        assert_close(precision.variance(features)[:, row], precision.variance(own_features)[:, 0])

@@ -1,0 +1,5 @@
+# Greedy: the same network and refit as PlugTS, with no exploration.
+extends: plugts.yaml
+algorithm: greedy
+explorer:
+  rule: greedy

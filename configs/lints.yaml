@@ -1,0 +1,10 @@
+# LinTS: Thompson sampling around exact ridge regression, with a model per arm on a table.
+extends: plugts.yaml
+algorithm: lints
+nu: 0.01
+network:
+  hidden: []
+explorer:
+  precision: full
+refit:
+  solver: ridge

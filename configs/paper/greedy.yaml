@@ -1,0 +1,5 @@
+# Greedy under the paper's protocol.
+extends: plugts.yaml
+algorithm: paper-greedy
+explorer:
+  rule: greedy

@@ -1,0 +1,24 @@
+# PlugTS on a click log, by replay. Without --data.path it plays a synthetic log.
+algorithm: plugts
+seeds: 1
+loss: logistic
+lambda: 5
+nu: 0.3
+data:
+  kind: log
+  partition: 80000
+network:
+  embedding: 6
+  hidden: [16, 8]
+  item_heads: true
+explorer:
+  rule: thompson
+  layers: 1
+  precision: auto
+refit:
+  batches: pass
+  batch_size: 4096
+  rate: 0.002
+  decay_steps: null
+  average: null
+  newton_steps: 2

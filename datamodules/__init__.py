@@ -1,0 +1,19 @@
+"""The built-in data modules, and a place for your own: see `moons.py`."""
+
+from datamodules.moons import MoonsDataModule
+from lightning_bandits.datamodules import (
+    BanditDataModule,
+    ReplayDataModule,
+    SphereDataModule,
+    TableDataModule,
+    WheelDataModule,
+)
+
+__all__ = [
+    "BanditDataModule",
+    "MoonsDataModule",
+    "ReplayDataModule",
+    "SphereDataModule",
+    "TableDataModule",
+    "WheelDataModule",
+]

@@ -1,0 +1,39 @@
+"""`lightning-bandits dashboard`"""
+
+import os
+
+from lightning_bandits.cli.flags import parse
+from lightning_bandits.errors import BanditError
+from lightning_bandits.reports.dashboard import build_dashboard
+from lightning_bandits.settings import Settings
+
+
+class DashboardSettings(Settings):
+    """Build the W&B dashboard: regret curves with bands by algorithm, and a table of results."""
+
+    entity: str
+    """Your W&B user or team."""
+    project: str = "lightning-bandits"
+    datasets: list[str] = []
+    """Show only these data sets, as in [statlog]. By default, all."""
+    save: bool = False
+    """Save it to W&B, which needs a login. Without this it is only built and described."""
+
+
+def main(argv: list[str]) -> None:
+    settings = parse(DashboardSettings, argv, "lightning-bandits dashboard")
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    workspace = build_dashboard(settings.entity, settings.project, settings.datasets)
+    for section in workspace.sections:
+        print(f"{section.name}: {len(section.panels)} panels")
+    if not settings.save:
+        print("Nothing was sent. Add --save to put it in W&B.")
+        return
+    from lightning_bandits.experiments.tracking import logged_in
+
+    if not logged_in():
+        raise BanditError("--save needs a login: run `wandb login`, or set WANDB_API_KEY.")
+    try:
+        print(workspace.save().url)
+    except Exception as error:
+        raise BanditError(f"W&B did not save the dashboard: {error}") from error

@@ -1,0 +1,142 @@
+"""Running a comparison's cells: each in a folder of its own, so that none can lose another."""
+
+import hashlib
+import json
+import logging
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from lightning_fabric import Fabric
+from lightning_fabric.strategies import DDPStrategy
+
+from lightning_bandits.config_files import Tree, merge
+from lightning_bandits.datamodules import BanditDataModule
+from lightning_bandits.distributed import explaining_lost_ranks
+from lightning_bandits.errors import BanditError
+from lightning_bandits.experiments.comparison_settings import Cell, CompareSettings, plan_cells, slug
+from lightning_bandits.experiments.data import load_data
+from lightning_bandits.experiments.run import run
+from lightning_bandits.experiments.settings import RunSettings
+from lightning_bandits.experiments.tracking import resolve_mode
+from lightning_bandits.experiments.trainer import count_ranks, quiet_lightning, trainer_options
+from lightning_bandits.experiments.tuning import data_changes, try_point
+from lightning_bandits.files import write_json
+from lightning_bandits.reports import run_folder
+from lightning_bandits.reports.comparison import CellResult, write_comparison
+from lightning_bandits.text import for_terminal
+
+_log = logging.getLogger(__name__)
+_BOOKKEEPING = {"wandb", "trainer", "threads", "log_every", "checkpoint_every", "checkpoint_seconds"}
+
+
+class Stopped(Exception):
+    """A signal ended a cell early; `args[0]` is its number."""
+
+
+def compare(settings: CompareSettings) -> tuple[Path, list[CellResult]] | None:
+    """Run what is unfinished and write the reports. Ranks above 0 return nothing."""
+    cells = plan_cells(settings)
+    folder = settings.output_dir or Path("runs", slug(settings.name))
+    write_json(folder / ".lightning-bandits", {})  # finds an unwritable folder now
+    fabric, trainer = _launch(settings)
+    runner = _CellRunner(settings, folder / "cells", trainer, resolve_mode(cells[0].settings().wandb.mode))
+    rank, ranks = (fabric.global_rank, fabric.world_size) if fabric else (0, 1)
+    finished = [runner.attempt(cell) for cell in cells[rank::ranks]]
+    if fabric:
+        with explaining_lost_ranks():
+            shares = [fabric.broadcast(finished, source) for source in range(ranks)]
+        finished = [shares[index % ranks][index // ranks] for index in range(len(cells))]
+    if rank:
+        return None
+    write_comparison(folder, settings, finished)
+    return folder, finished
+
+
+def _launch(settings: CompareSettings) -> tuple[Fabric | None, Tree]:
+    """Start the other ranks, if any. Each plays whole cells, with the Trainer options that are returned."""
+    given = RunSettings.read({"trainer": settings.trainer}).trainer
+    options = trainer_options(given)
+    if count_ranks(options) == 1:
+        return None, given | {"enable_progress_bar": False}
+    quiet_lightning()
+    # The first rank to finish waits for the slowest one's cells, however long they take.
+    strategy = DDPStrategy(process_group_backend="gloo", timeout=timedelta(days=30))
+    fabric = Fabric(options["accelerator"], strategy, options["devices"], options["num_nodes"])
+    fabric.launch()
+    devices = [fabric.device.index] if fabric.device.type == "cuda" else 1
+    return fabric, given | {"enable_progress_bar": False, "devices": devices, "num_nodes": 1}
+
+
+class _CellRunner:
+    def __init__(self, comparison: CompareSettings, folder: Path, trainer: Tree, wandb_mode: str) -> None:
+        self.tuning, self.folder = comparison.tuning, folder
+        self.common = {"trainer": trainer, "wandb": {"mode": wandb_mode}}
+        if trainer.get("devices"):
+            self.common["threads"] = 1  # type: ignore[assignment]
+        self._loaded: dict[str, BanditDataModule] = {}
+        self._dataset = ""
+
+    def attempt(self, cell: Cell) -> CellResult:
+        try:
+            return self._play(cell)
+        except Stopped:
+            raise
+        except Exception as error:
+            cause = str(error) if isinstance(error, BanditError) else f"{type(error).__name__}: {error}"
+            _log.error(for_terminal(f"{cell.label} failed: {cause}"))
+            return CellResult(cell.dataset, cell.algorithm, error=cause)
+
+    def _play(self, cell: Cell) -> CellResult:
+        if cell.dataset != self._dataset:
+            self._dataset, self._loaded = cell.dataset, {}
+        is_tuned = self.tuning.grid or self.tuning.grids
+        for_tuning, for_report = data_changes(cell, self.tuning, self._load) if is_tuned else ({}, {})
+        point = self._tune(cell, merge(for_tuning, self.common)) if cell.candidates else {}
+        settings = cell.settings(point, merge(for_report, self.common))
+        folder = self.folder / f"{cell.slug}--{self._digest(settings)}"
+        if (folder / run_folder.SUMMARY).exists():
+            _log.info(for_terminal(f"{cell.label}: already finished"))
+        else:
+            checkpoint = folder / run_folder.CHECKPOINT
+            settings = settings.model_copy(update={"ckpt_path": checkpoint if checkpoint.exists() else None})
+            outcome = run(settings, self._load(settings), folder, final_checkpoint=False)
+            assert outcome is not None
+            if outcome.stopped_by:
+                raise Stopped(outcome.stopped_by)
+            _log.info(for_terminal(" ".join(run_folder.describe(outcome.summary).split())))
+        return CellResult(
+            cell.dataset, cell.algorithm, folder, {key: str(value) for key, value in point.items()}
+        )
+
+    def _tune(self, cell: Cell, changes: Tree) -> Tree:
+        """The best point. Each trial is written down at once, so a restart repeats none."""
+        path = self.folder / f"{cell.slug}--tuning.json"
+        trials: dict[str, Any] = json.loads(path.read_bytes()) if path.exists() else {}
+        costs = []
+        for point in cell.candidates:
+            settings = cell.settings(point, changes)
+            if (key := self._digest(settings)) not in trials:
+                started, cost = time.perf_counter(), try_point(settings, self._load)
+                trials[key] = {"point": point, "cost": cost, "seconds": time.perf_counter() - started}
+                write_json(path, trials)
+            costs.append(trials[key]["cost"])
+        if not (finite := [cost for cost in costs if cost is not None]):
+            raise BanditError("The refit diverged at every point of the grid.")
+        return cell.candidates[costs.index(min(finite))]
+
+    def _load(self, settings: RunSettings) -> BanditDataModule:
+        key = repr(settings.model_dump(include={"data", "rounds", "delay"}))
+        if key not in self._loaded:
+            self._loaded[key] = load_data(settings)
+            if len(self._loaded) > 1:
+                self._loaded[key].notes.clear()  # they were said for the data set's first form
+        return self._loaded[key]
+
+    def _digest(self, settings: RunSettings) -> str:
+        """Tells runs apart, so that changed settings or data neither reuse a result nor overwrite it."""
+        decisive = settings.model_dump(mode="json", exclude={*_BOOKKEEPING, "data"}, exclude_defaults=True)
+        data = self._load(settings)
+        text = json.dumps([decisive, data.fingerprint(), data.delay], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:8]

@@ -1,0 +1,131 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from lightning_bandits.cli.flags import parse
+from lightning_bandits.config_files import PRESETS, load_config
+from lightning_bandits.experiments import comparison
+from lightning_bandits.experiments.comparison_settings import CompareSettings, plan_cells
+from lightning_bandits.experiments.data import load_data
+from lightning_bandits.experiments.tuning import data_changes
+from lightning_bandits.reports.curves import growth_exponent
+
+CONFIG = """
+name: small
+rounds: 80
+seeds: 3
+baseline: Greedy
+algorithms:
+  Greedy: greedy.yaml
+  "=$Plug|TS$": {extends: plugts.yaml, network: {hidden: [16]}}
+datasets:
+  wine: {data: {name: wine}}
+published: {wine: {Greedy: 12.0 ± 3.4}}
+wandb: {mode: disabled}
+tuning: {rounds: 60, seeds: 2, grid: {nu: [1e4, 1e-3]}, grids: {Greedy: {}}}
+"""
+
+
+@pytest.fixture(autouse=True)
+def config(cli):
+    Path("small.yaml").write_text(CONFIG, encoding="utf-8")
+
+
+def test_the_table_has_paired_differences_and_keeps_names_as_text(cli):
+    cli("compare --config small.yaml")
+    greedy, plugts = pd.read_csv("runs/small/table.csv").itertuples()
+    alone = [
+        json.loads(
+            (cli.train(f"--rounds 80 --seeds 3 --data.holdout 60 {flags}") / "summary.json").read_text()
+        )
+        for flags in ("--config greedy", "--network.hidden [16]")
+    ]
+    first, second = (pd.Series(summary["total_regret"]["per_seed"]) for summary in alone)
+    assert (greedy.mean, plugts.mean) == pytest.approx((first.mean(), second.mean()))
+    assert (plugts.difference, plugts.difference_stderr) == pytest.approx(
+        ((second - first).mean(), (second - first).sem())
+    )
+    assert (plugts.algorithm, plugts.tuned, greedy.published) == ("'=$Plug|TS$", "nu 1e-3", "12.0 ± 3.4")
+    assert r"| =\$Plug\|TS\$ |" in Path("runs/small/table.md").read_text(encoding="utf-8")
+    assert Path("runs/small/wine.png").exists() and Path("runs/small/wine.sqrt.png").exists()
+
+
+def test_a_failing_cell_loses_no_other_and_a_restart_plays_only_what_is_missing(cli, monkeypatch):
+    flags = "compare --config small.yaml --datasets.own.data.path own.csv"
+    assert "2 of 4 cells failed" in cli.refusal(cli, flags)
+    table = pd.read_csv("runs/small/table.csv")
+    assert table["mean"].notna().tolist() == [True, True, False, False] and "own.csv" in table.error[2]
+
+    played = []
+    for name in ("run", "try_point"):
+        real = getattr(comparison, name)
+        monkeypatch.setattr(
+            comparison, name, lambda s, *a, real=real, **k: played.append(s) or real(s, *a, **k)
+        )
+    Path("own.csv").write_text("x,class\n" + "1,a\n2,b\n3,b\n" * 9)
+    cli(flags)
+    assert [str(settings.data.path) for settings in played] == ["own.csv"] * 4
+    assert pd.read_csv("runs/small/table.csv")[:2].seconds.equals(table[:2].seconds)
+    cli(f"{flags} --algorithms.Greedy '{{extends: greedy.yaml, lambda: 2}}'")
+    assert [settings.lam for settings in played[4:]] == [2, 2]
+
+
+def test_tuning_has_its_own_seeds_and_rows(cli):
+    settings = CompareSettings.read(load_config("small.yaml"))
+    cell = plan_cells(settings)[1]
+    tuning, reported = (
+        cell.settings(None, changes) for changes in data_changes(cell, settings.tuning, load_data)
+    )
+    assert not set(tuning.seed_list) & set(reported.seed_list)
+    rows = [{tuple(row) for row in load_data(run).features.tolist()} for run in (tuning, reported)]
+    assert (len(rows[0]), len(rows[1]), rows[0] & rows[1]) == (60, 118, set())
+    assert "overlap" in cli.refusal(cli, "compare --config small.yaml --tuning.seed 2")
+
+
+def test_replay_is_tuned_on_another_log(cli):
+    flags = "compare --config replay/table4.yaml --data.events 4000 --data.partition 1500 --seeds 2"
+    flags += " --tuning.seeds 1 --wandb.mode disabled --output_dir out"
+    flags += "".join(
+        f" --algorithms.{name} null" for name in ("MC-Dropout", "NeuralTS", "PlugTS-P", "PlugTS")
+    )
+    cli(flags)
+    assert "Total clicks" in cli.out and "for the oracle" in cli.out and "regret" not in cli.out
+    cli("synth-log --output log.txt --events 4000")
+    cli.refusal(cli, f"{flags} --data.path log.txt")
+    assert "--tuning.data.path" in cli.err
+
+
+@pytest.mark.parametrize(
+    "preset", [path for path in sorted(PRESETS.rglob("*.yaml")) if "\nalgorithms:" in path.read_text()]
+)
+def test_every_comparison_preset_plans_valid_cells(preset):
+    settings = CompareSettings.read(load_config(str(preset)))
+    cells = plan_cells(settings)
+    assert len(cells) == 30 if "table5" in preset.name else len(cells) >= 4
+    assert all(cell.candidates for cell in cells)
+    if "paper" not in preset.parts[-2]:
+        assert len({len(cell.candidates) for cell in cells}) == 1  # the same effort for every algorithm
+
+
+def test_the_exponent_of_a_known_curve():
+    rounds = np.arange(1, 1001)
+    assert growth_exponent((rounds, np.stack([3 * rounds**0.5, 5 * rounds**0.5]))) == pytest.approx(0.5)
+
+
+def test_the_r6b_preset_tunes_on_the_first_day_and_reports_the_rest(cli):
+    Path("yahoo").mkdir()
+    for day in range(2, 17):
+        line = f"{1317500000 + day} id-{day} 0 |user 1 7 |id-{day} |id-99\n"
+        Path(f"yahoo/ydata-fp-td-clicks-v2_0.201110{day:02}").write_text(line * 3)
+    flags = "--config replay/table6.yaml --config replay/r6b.yaml --data.dir yahoo --data.partition 2"
+    settings = parse(CompareSettings, flags.split(), "")
+    cell = plan_cells(settings)[0]
+    logs = [
+        load_data(cell.settings(None, changes)).log
+        for changes in data_changes(cell, settings.tuning, load_data)
+    ]
+    days = [sorted(int(item.removeprefix("id-")) for item in log.items)[:-1] for log in logs]
+    assert days == [[2], list(range(3, 17))]

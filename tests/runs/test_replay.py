@@ -1,0 +1,158 @@
+import json
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.optimize import minimize
+from torch.testing import assert_close
+
+from lightning_bandits import load_policy
+from lightning_bandits.assembly import build_agent, build_network
+from lightning_bandits.cli.flags import parse
+from lightning_bandits.experiments.data import load_data
+from lightning_bandits.experiments.settings import RunSettings
+from lightning_bandits.history import History
+from lightning_bandits.logs.open import open_log
+from lightning_bandits.losses import LOSSES
+from lightning_bandits.refit.newton import solve_item_heads
+from lightning_bandits.team import ALONE
+from lightning_bandits.types import Examples, Rounds
+
+
+def own_log(path, events, chances, rates, seed=0, cities=("Oslo", "Rome")):
+    """Each city's users click on an item at its rate, except that Rome's like the first item."""
+    random = np.random.default_rng(seed)
+    item, city = random.choice(len(chances), events, p=chances), random.choice(cities, events)
+    rate = np.where((city == "Rome") & (item == 0), 0.9, np.array(rates)[item])
+    columns = {"city": city, "item": [f"00{code}" for code in item], "propensity": np.array(chances)[item]}
+    pd.DataFrame(columns | {"click": (random.random(events) < rate).astype(int)}).to_csv(path, index=False)
+
+
+@pytest.mark.parametrize(("partition", "initial"), [(700, 700), (9, 300), (1500, 20)])
+def test_replay_is_algorithm_5_event_by_event(cli, partition, initial):
+    """Also with partitions that match nothing, and with more matches than the window holds."""
+    events = initial + 4 * partition + partition // 2
+    cli(f"synth-log --output log.txt --events {events} --candidates 12 --turnover 400")
+    flags = f"--data.path log.txt --data.partition {partition} --data.initial {initial} --dtype float64"
+    flags += " --refit.batch_size 64 --seeds 3"
+    table = pd.read_csv(cli.replay(flags) / "results.csv").query("seed == 1")
+
+    settings = parse(RunSettings, ["--config", "replay/plugts.yaml", *flags.split()], "")
+    data = load_data(settings)
+    problem = data.environment([1], torch.device("cpu"), torch.float64).problem
+    agent = build_agent(settings, build_network(settings, problem, [1], dtype=torch.float64), [1])
+    log = data.log.read(0, events)
+    users = torch.tensor(data.scaling.context(data.log.context_names, log.context)).double()
+
+    def examples(rows):
+        shown = torch.tensor(log.candidates[rows, log.shown[rows]]).view(1, -1, 1)
+        return Examples(Rounds(users[None, rows], arms=shown), torch.tensor(log.click[rows]).double()[None])
+
+    def train(window, fresh):
+        agent.history = History()
+        agent.fit(examples(list(window)))
+        if fresh:
+            agent.explorer.update(agent.acting, examples(fresh))
+
+    window, expected = deque(range(initial), maxlen=initial), []
+    train(window, list(window))
+    for start in range(initial, events, partition):
+        rows, kept = range(start, min(start + partition, events)), []
+        width = data.log.read(rows.start, rows.stop).pools.shape[1]
+        # The same standard normals as the run: a long partition has a stream for each 512 events.
+        pieces = [(at, min(512, len(rows) - at)) for at in range(0, len(rows), 512)]
+        streams = [
+            agent.random.fork(start - initial + at) if len(rows) > 512 else agent.random for at, _ in pieces
+        ]
+        noise = torch.cat(
+            [stream.normal(size, width)[0] for stream, (_, size) in zip(streams, pieces, strict=True)]
+        )
+        for row, draws in zip(rows, noise, strict=True):
+            pool = torch.tensor(log.candidates[row][log.candidates[row] >= 0])
+            mean, std = agent.explorer.posterior(
+                agent.acting, Rounds(users[None, row : row + 1], arms=pool[None, None])
+            )
+            if (mean + std * draws[: len(pool)]).argmax() == log.shown[row]:
+                kept.append(row)
+        expected.append([len(rows), len(kept), log.click[kept].sum()])
+        window.extend(kept)
+        train(window, kept)
+    assert table[["events", "matched", "clicks"]].to_numpy().tolist() == expected
+    assert {9: table.matched.min() == 0, 1500: table.matched.max() > initial}.get(partition, len(table) == 5)
+    saved = torch.load(cli.folder() / "checkpoints/last.ckpt")["agent"]
+    assert_close([weight[1] for weight in saved["network"]], [weight[0] for weight in agent.network.weights])
+
+
+def test_replay_reports_clicks_and_never_regret(cli):
+    folder = cli.replay()
+    summary, table = json.loads((folder / "summary.json").read_text()), pd.read_csv(folder / "results.csv")
+    assert "synthetic" in cli.err and (folder / "reward.png").exists()
+    assert "regret" not in cli.out + cli.err + json.dumps(summary) + ",".join(table.columns)
+    assert summary["rounds"] == 7000 and table.events.tolist() == [2000, 2000, 2000, 1000] * 2
+    assert summary["total_reward"]["per_seed"] == table.groupby("seed").clicks.sum().tolist()
+    assert summary["click_rate"]["low"] < summary["click_rate"]["mean"] < summary["click_rate"]["high"]
+    assert ((table.click_rate_low <= table.click_rate) & (table.click_rate <= table.click_rate_high)).all()
+
+
+def test_rejection_sampling_takes_the_bias_out_of_a_skewed_log(cli):
+    own_log("log.csv", 30_000, [0.1, 0.1, 0.8], [0.1, 0.1, 0.7], cities=("Oslo", "Bern"))
+    folder = cli.replay(
+        "--data.path log.csv --data.partition 10000 --explorer.rule epsilon --explorer.epsilon 1"
+    )
+    assert "rejection sampling" in cli.err
+    summary = json.loads((folder / "summary.json").read_text())
+    assert summary["click_rate"]["mean"] == pytest.approx(0.3, abs=0.03)  # plain replay gives 0.58
+
+
+def test_logs_that_cannot_be_replayed_say_why(cli):
+    assert "--data.initial" in cli.refusal(cli.replay, "--data.events 1500")
+    own_log("skewed.csv", 3000, [0.01, 0.99], [0.1, 0.1])
+    assert "not uniform" in cli.refusal(cli.replay, "--data.path skewed.csv")
+    pd.read_csv("skewed.csv").drop(columns="propensity").to_csv("bare.csv", index=False)
+    assert "--data.uniform" in cli.refusal(cli.replay, "--data.path bare.csv")
+
+
+def test_a_policy_scores_a_log_with_other_levels_and_items(cli):
+    own_log("train.csv", 6000, [0.5, 0.5], [0.1, 0.5])
+    policy_file = cli.replay("--data.path train.csv") / "policy.pt"
+    own_log(
+        "other.csv", 6000, [0.3, 0.3, 0.4], [0.1, 0.5, 0.0], seed=5, cities=("Rome", "Bern", "Oslo", "Rome")
+    )
+    log = open_log("other.csv")
+    events = log.read(0, len(log))
+    chances = pd.DataFrame(load_policy(policy_file).probabilities_on(log, events))
+    chances.columns = [log.items[code] for code in events.pools[0]]
+    by_city = chances.groupby(pd.read_csv("other.csv").city).mean()
+    assert by_city.loc["Rome", "000"] > 0.9 and by_city.loc["Oslo", "001"] > 5 * by_city.loc["Oslo", "000"]
+    cli(f"evaluate --log other.csv --policy {policy_file} --output_dir judged")
+    estimate = json.loads(Path("judged/summary.json").read_text())["estimates"]["dr"]
+    rome = pd.read_csv("other.csv").city == "Rome"
+    truth = (chances["000"] * np.where(rome, 0.9, 0.1) + chances["001"] * 0.5).mean()
+    assert estimate["value"] == pytest.approx(truth, abs=0.03)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_newton_finds_the_best_item_heads(loss):
+    flags = "--config replay/plugts.yaml --data.events 700 --data.partition 600 --network.embedding 2"
+    settings = parse(RunSettings, flags.split(), "")
+    environment = load_data(settings).environment([0], torch.device("cpu"), torch.float64)
+    network, examples = (
+        build_network(settings, environment.problem, [0], dtype=torch.float64),
+        environment.initial_examples(),
+    )
+    solve_item_heads(network, examples, LOSSES[loss], 0.5, 12, ALONE)
+    solved = network.item_heads
+
+    def objective(values):
+        network.item_heads = torch.tensor(values).view_as(solved).requires_grad_()
+        output = network.score(examples.rounds)[0].squeeze(2)
+        total = (
+            LOSSES[loss].value(output, examples.reward).sum() + 0.5 * network.item_heads.square().sum() / 2
+        )
+        return total.item(), torch.autograd.grad(total, network.item_heads)[0].flatten().numpy()
+
+    best = minimize(objective, np.zeros(solved.numel()), jac=True, method="L-BFGS-B", tol=1e-14).x
+    assert_close(solved.flatten(), torch.tensor(best), atol=1e-5, rtol=0)
