@@ -60,9 +60,7 @@ def print_costs(model: ClickModel) -> None:
         "PlugTS-P with propensities": PlugTSP(model),
         "PlugTS, full Z, with propensities": PlugTS(model, precision="full"),
     }
-    calls: dict[str, Callable[[], object]] = {
-        "Bare forward pass": torch.no_grad()(partial(model, candidates))
-    }
+    calls: dict[str, Callable[[], object]] = {"Bare forward pass": torch.no_grad()(partial(model, candidates))}
     for name, agent in agents.items():
         agent.warm_start(request(2000))
         calls[name] = partial(agent.select, candidates)

@@ -3,3 +3,5 @@ extends: plugts.yaml
 algorithm: plugts-logistic
 loss: logistic
 nu: 0.05
+refit:
+  rate: 0.01

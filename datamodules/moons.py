@@ -23,6 +23,4 @@ class MoonsDataModule(BanditDataModule):
 
     def environment(self, seeds: Sequence[int], device: torch.device, dtype: torch.dtype) -> TableEnvironment:
         points = torch.tensor(self.points, dtype=dtype, device=device)
-        return TableEnvironment(
-            4 * (points - points.mean(0)), torch.tensor(self.labels, device=device), 2, seeds
-        )
+        return TableEnvironment(4 * (points - points.mean(0)), torch.tensor(self.labels, device=device), 2, seeds)

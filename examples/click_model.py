@@ -66,9 +66,7 @@ def serve(agent: PlugTS, site: Site) -> int:
     for minute in range(MINUTES):
         items, users = torch.arange(min(FIRST_ITEMS + minute // 4, ITEMS)), torch.randn(VISITORS, TASTES)
         requests = [{"user": user.expand(len(items), -1), "item": items} for user in users]
-        decisions = agent.select_batch(
-            requests, items=[[f"item-{item}" for item in items.tolist()]] * VISITORS
-        )
+        decisions = agent.select_batch(requests, items=[[f"item-{item}" for item in items.tolist()]] * VISITORS)
         clicks = site.clicks(users, items[[decision.action for decision in decisions]])
         reports.append([decision.id for decision, click in zip(decisions, clicks, strict=True) if click])
         total += len(reports[-1])

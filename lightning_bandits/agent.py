@@ -119,18 +119,22 @@ class Agent:
 
     def _choose(self, rounds: Rounds, random: Randomness) -> Selection:
         scores, std = self.explorer.scores(self.acting, rounds, random)
-        if not scores.is_cpu:
-            # Reading a value would stall the device, so `check` raises later.
-            self._poison += 0 * scores.sum()
-            scores = scores.nan_to_num(-math.inf)
-        elif not math.isfinite(scores.sum()):
-            raise self._diverged()
+        scores = self._finite(scores)
         if rounds.mask is not None:
             scores = torch.where(rounds.mask, scores, -math.inf)
         if self.explorer.can_tie:
             scores = (scores == scores.amax(2, keepdim=True)) * (1 + random.uniform(*scores.shape[1:]))
         action = scores.argmax(2, keepdim=True)
         return Selection(action.squeeze(2), None if std is None else std.gather(2, action).squeeze(2))
+
+    def _finite(self, scores: Tensor) -> Tensor:
+        """Keep NaN from the argmax. On a GPU reading a value would stall the round, so `check` raises."""
+        if not scores.is_cpu:
+            self._poison += 0 * scores.sum()
+            return scores.nan_to_num(-math.inf)
+        if not math.isfinite(scores.sum()):
+            raise self._diverged()
+        return scores
 
     def _take_in(self, examples: Examples) -> None:
         if self.discount < 1:

@@ -126,8 +126,6 @@ class Algorithm(Settings):
             raise ValueError("refit.newton_steps needs the built-in network.item_heads, and a penalty.")
         if network.kind != "auto" and not network.hidden:
             raise ValueError(f"network.kind {network.kind} needs a hidden layer.")
-        if network.kind == "proof" and any(
-            width % 2 or width != network.hidden[0] for width in network.hidden
-        ):
+        if network.kind == "proof" and any(width % 2 or width != network.hidden[0] for width in network.hidden):
             raise ValueError("The network of the proof needs hidden layers of one even width.")
         return self

@@ -11,6 +11,7 @@ from lightning_bandits.agent import Agent
 from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.class_paths import instantiate
 from lightning_bandits.errors import BanditError
+from lightning_bandits.fast_agent import FastAgent, is_default_recipe
 from lightning_bandits.features import choose_layers
 from lightning_bandits.history import History
 from lightning_bandits.losses import LOSSES
@@ -35,16 +36,10 @@ def build_agent(
     team: Team = ALONE,
 ) -> Agent:
     lam, nu = settings.lambda_and_nu(network.width)
-    return Agent(
-        network,
-        _explorer(settings, network, lam, nu),
-        _refit(settings, network, lam, seeds),
-        History(settings.refit.window) if history is None else history,
-        seeds,
-        settings.explorer.timing,
-        settings.explorer.discount,
-        team,
-    )
+    explorer, refit = _explorer(settings, network, lam, nu), _refit(settings, network, lam, seeds)
+    history = History(settings.refit.window) if history is None else history
+    kind = FastAgent if is_default_recipe(network, explorer, refit, history) else Agent
+    return kind(network, explorer, refit, history, seeds, settings.explorer.timing, settings.explorer.discount, team)
 
 
 def build_network(
@@ -55,9 +50,7 @@ def build_network(
     dtype: torch.dtype = torch.float32,
 ) -> Network:
     if settings.loss == "logistic" and not problem.unit_rewards:
-        raise BanditError(
-            "The logistic loss needs rewards between 0 and 1. Set --loss squared for this data."
-        )
+        raise BanditError("The logistic loss needs rewards between 0 and 1. Set --loss squared for this data.")
     options = settings.network
     if options.class_path is not None:
         from lightning_bandits.networks.configured import configured_network

@@ -92,9 +92,7 @@ def parse_yaml(text: str, source: str) -> Any:
         tree: Tree = {}
         for key, value in node.value:
             if not isinstance(key.value, str) or key.value in tree:
-                problem = (
-                    f"the key {key.value!r} is given twice" if key.id == "scalar" else "a key must be text"
-                )
+                problem = f"the key {key.value!r} is given twice" if key.id == "scalar" else "a key must be text"
                 raise BanditError(f"{source}, line {key.start_mark.line + 1}: {problem}.")
             tree[key.value] = build(value, depth + 1)
         shared = tree.pop("<<", [])

@@ -22,12 +22,6 @@ class BanditDDP(DDPStrategy):
         pass
 
 
-def skip_batch_broadcast(trainer: Trainer) -> None:
-    """Lightning shares a SIGTERM flag before every batch, which would stall each round on the device and on
-    the slowest rank. The checkpoint callback shares it at intervals."""
-    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
-
-
 def seed_share(seeds: int, trainer: Trainer) -> slice:
     rank, ranks = trainer.global_rank, trainer.world_size
     return slice(-(-rank * seeds // ranks), -(-(rank + 1) * seeds // ranks))

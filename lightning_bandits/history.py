@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ class History:
         self.size = 0
         self._capacity = min(expected, window or expected)
         self._columns: dict[str, Tensor] = {}
+        self._rows: dict[str, Tensor] = {}  # the same memory, with the seeds end to end
         self._oldest: Tensor | int = 0  # (S, 1) once the seeds' rings have turned by different amounts
 
     def __len__(self) -> int:
@@ -44,10 +46,14 @@ class History:
         turned = isinstance(self._oldest, Tensor) or self._oldest
         index = flat_index((age_order + self._oldest) % self.size if turned else age_order, self._capacity)
         columns = {
-            name: values.flatten(0, 1).index_select(0, index).view(*age_order.shape, *values.shape[2:])
-            for name, values in self._columns.items()
+            name: rows.index_select(0, index).view(*age_order.shape, *rows.shape[1:])
+            for name, rows in self._rows.items()
         }
         return Examples(Rounds.of(columns), columns["reward"])
+
+    def as_arrays(self) -> tuple[dict[str, np.ndarray], int]:
+        """NumPy views of a CPU history's columns with the seeds end to end, and how many rows each seed has."""
+        return {name: rows.numpy() for name, rows in self._rows.items()}, self._capacity
 
     def everything(self) -> Examples:
         """A view of all examples, in no particular order."""
@@ -62,7 +68,7 @@ class History:
 
     def load_state_dict(self, state: dict[str, Any], device: torch.device) -> None:
         columns = {name: values.to(device) for name, values in state["columns"].items()}
-        self._columns, self.size, self._oldest = {}, 0, 0
+        self._columns, self._rows, self.size, self._oldest = {}, {}, 0, 0
         if columns:
             self.append(Examples(Rounds.of(columns), columns["reward"]))
         oldest = state["oldest"]
@@ -77,7 +83,7 @@ class History:
             grown = values.new_empty(values.shape[0], self._capacity, *values.shape[2:])
             if name in self._columns:
                 grown[:, : self.size] = self._columns[name][:, : self.size]
-            self._columns[name] = grown
+            self._columns[name], self._rows[name] = grown, grown.flatten(0, 1)
 
     def _replace_oldest(self, columns: dict[str, Tensor], valid: Tensor | None) -> None:
         if self.size != self.window:
@@ -91,7 +97,7 @@ class History:
         target = flat_index((source + self._oldest) % self.size, self.size)
         padding, source = (source >= count).flatten(), flat_index(source, rows)
         for name, values in columns.items():
-            ring = self._columns[name].flatten(0, 1)
+            ring = self._rows[name]
             fresh = values.flatten(0, 1).index_select(0, source)
             if valid is not None:
                 fresh = torch.where(padding.view(-1, *[1] * (ring.dim() - 1)), ring[target], fresh)

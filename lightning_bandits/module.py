@@ -12,8 +12,9 @@ from torch import Tensor
 from lightning_bandits.agent import played_examples
 from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.assembly import build_agent, build_network
+from lightning_bandits.batch_loop import adapt_loop
 from lightning_bandits.datamodules.base import BanditDataModule, Batch
-from lightning_bandits.distributed import gather, seed_share, skip_batch_broadcast
+from lightning_bandits.distributed import gather, seed_share
 from lightning_bandits.errors import BanditError
 from lightning_bandits.history import History
 from lightning_bandits.metrics import CumulativeRegret, CumulativeReward
@@ -80,16 +81,14 @@ class BanditModule(LightningModule):
         trainer, self._started = self.trainer, time.perf_counter()
         if trainer.max_epochs != 1:
             raise BanditError("A run goes through its rounds once: build the Trainer with max_epochs=1.")
-        skip_batch_broadcast(trainer)
+        adapt_loop(trainer)
         team = Team(trainer.global_rank, trainer.world_size) if self.share == "learner" else ALONE
         own = slice(None) if self.share == "learner" else seed_share(len(self.seeds), trainer)
         seeds, device = self.seeds[own], trainer.strategy.root_device
         self.stream = self.data.open(seeds, device, self.number_type)
         environment = self.stream.environment
         network = build_network(self.algorithm, environment.problem, seeds, device, self.number_type)
-        history = History(
-            environment.window or self.algorithm.refit.window, environment.window or self.stream.stop
-        )
+        history = History(environment.window or self.algorithm.refit.window, environment.window or self.stream.stop)
         self.agent = build_agent(self.algorithm, network, seeds, history, team)
         if self.resume_from is not None:
             state, self.resume_from = self.resume_from, None

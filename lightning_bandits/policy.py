@@ -33,9 +33,7 @@ WRAPPED_MODEL = "wrapped model"
 _EVENTS_AT_ONCE = 2048
 
 
-def save_policy(
-    path: Path, agent: Agent, algorithm: Algorithm, problem: Problem, inputs: dict[str, Any]
-) -> None:
+def save_policy(path: Path, agent: Agent, algorithm: Algorithm, problem: Problem, inputs: dict[str, Any]) -> None:
     """Keep what the first seed chooses with. `inputs` says how raw data becomes rounds."""
     learned = {"network": agent.acting.tensors(), "explorer": agent.explorer.state_dict()}
     content = {
@@ -120,9 +118,7 @@ class Policy:
     def probabilities_on(self, log: "ClickLog", events: "Events") -> np.ndarray:
         """(events, candidates) on any log with the same columns. Items and levels are matched by name."""
         if "scaling" not in self.inputs:
-            raise BanditError(
-                "This policy was not trained on a click log. Train one with replay/plugts.yaml."
-            )
+            raise BanditError("This policy was not trained on a click log. Train one with replay/plugts.yaml.")
         scaling = self._scaling()
         if self._latest_log is None or self._latest_log[0] != log.fingerprint:
             self._latest_log = log.fingerprint, *self._with_items(log.items, scaling.item_features(log))
@@ -140,9 +136,7 @@ class Policy:
         rounds, features = self.rounds(frame), self.problem.item_features
         if features is None:
             if items is not None:
-                raise BanditError(
-                    "items is for a click log's policy. This one chooses among its table's classes."
-                )
+                raise BanditError("items is for a click log's policy. This one chooses among its table's classes.")
             return self.agent, rounds, self.arms
         names = self.arms if items is None else read_items(items, len(items))
         if not names:
@@ -181,9 +175,7 @@ class Policy:
         return agent, np.array([numbers[item] for item in items])
 
     def _build(self, problem: Problem) -> Agent:
-        frozen = self.algorithm.model_copy(
-            update={"refit": self.algorithm.refit.model_copy(update={"solver": "off"})}
-        )
+        frozen = self.algorithm.model_copy(update={"refit": self.algorithm.refit.model_copy(update={"solver": "off"})})
         network = build_network(frozen, problem, [self.seed], "cpu", self._dtype)
         agent = build_agent(frozen, network, [self.seed])
         _overlay(network.tensors(), self.learned["network"])

@@ -71,8 +71,7 @@ class DiagonalPrecision(Precision):
     def __init__(self, shapes: Sequence[FactorShape], lam: float, seeds: int, device: torch.device) -> None:
         self.lam = lam
         self.diagonals = [
-            torch.full((seeds, s.blocks, s.outputs, s.inputs), lam, dtype=torch.float64, device=device)
-            for s in shapes
+            torch.full((seeds, s.blocks, s.outputs, s.inputs), lam, dtype=torch.float64, device=device) for s in shapes
         ]
 
     def variance(self, features: Sequence[Factor], dtype: torch.dtype | None = None) -> Tensor:
@@ -88,18 +87,14 @@ class DiagonalPrecision(Precision):
                 if factor.inputs is None:
                     spread = rows[..., 0]
                 else:
-                    spread = dot_each(factor.inputs.square(), rows.flatten(2, 3)).unflatten(
-                        2, rows.shape[2:4]
-                    )
+                    spread = dot_each(factor.inputs.square(), rows.flatten(2, 3)).unflatten(2, rows.shape[2:4])
             elif factor.inputs is None:
                 spread = inverse[:, None, :, :, 0]
             else:
                 spread = linear(factor.inputs.square(), inverse.flatten(1, 2))
                 if factor.blocks > 1:
                     spread = spread.squeeze(2).unflatten(2, (factor.blocks, -1))
-            parts.append(
-                spread[..., 0] if factor.slopes is None else (factor.slopes.square() * spread).sum(3)
-            )
+            parts.append(spread[..., 0] if factor.slopes is None else (factor.slopes.square() * spread).sum(3))
         return sum(parts[1:], parts[0])
 
     def update(self, features: Sequence[Factor], valid: Tensor | None = None, team: Team = ALONE) -> None:

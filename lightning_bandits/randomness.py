@@ -3,8 +3,9 @@
 import hashlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,6 +50,11 @@ class Randomness:
         """True with the probability, rounded to 2^-16: dropout needs many draws and few bits."""
         return self._take("bits", shape) <= round(probability * 2**16) - 2**15 - 1
 
+    def as_array(self, kind: Literal["normal", "uniform"], count: int) -> np.ndarray:
+        """The same (S, count) numbers, as a NumPy view of a CPU stream."""
+        start = self._advance(kind, count)
+        return self._blocks[kind].numpy()[:, start : start + count]
+
     def fork(self, label: object) -> "Randomness":
         """An independent stream, which does not advance this one."""
         return Randomness(self.seeds, f"{self.name}/{label}", self.device)
@@ -61,7 +67,13 @@ class Randomness:
         self._blocks.clear()
 
     def _take(self, kind: str, shape: tuple[int, ...]) -> Tensor:
-        count, cursor = math.prod(shape), self._cursors[kind]
+        count = math.prod(shape)
+        start = self._advance(kind, count)
+        return self._blocks[kind].narrow(1, start, count).view(len(self.seeds), *shape)
+
+    def _advance(self, kind: str, count: int) -> int:
+        """Use up so many numbers, and say where in the current block they start."""
+        cursor = self._cursors[kind]
         if cursor[2] + count > cursor[1]:
             cursor[:] = cursor[0] + 1, max(_BLOCK, 4 * math.ceil(count / 4)), 0
             self._blocks.pop(kind, None)
@@ -72,4 +84,4 @@ class Randomness:
                 fill(row, generator(seed, f"{self.name}/{kind}/{cursor[0]}"))
             self._blocks[kind] = block.to(self.device, non_blocking=True)
         start, cursor[2] = cursor[2], cursor[2] + count
-        return self._blocks[kind].narrow(1, start, count).view(len(self.seeds), *shape)
+        return start

@@ -22,9 +22,7 @@ class Results:
     @property
     def columns(self) -> dict[str, Tensor]:
         if len(self._parts) > 1:
-            self._parts = [
-                {name: torch.cat([part[name] for part in self._parts], 1) for name in self._parts[0]}
-            ]
+            self._parts = [{name: torch.cat([part[name] for part in self._parts], 1) for name in self._parts[0]}]
         return self._parts[0]
 
     @property
@@ -60,7 +58,7 @@ class Results:
 
 def spread(per_seed: Tensor | Sequence[float]) -> dict[str, Any]:
     """The mean and its standard error, which one seed does not have."""
-    values = np.array(per_seed.tolist() if isinstance(per_seed, Tensor) else per_seed, float)
+    values = np.array(per_seed.tolist() if isinstance(per_seed, Tensor) else per_seed, float, ndmin=1)
     stderr = float(values.std(ddof=1) / math.sqrt(len(values))) if len(values) > 1 else None
     return {"mean": float(values.mean()), "stderr": stderr, "per_seed": values.tolist()}
 

@@ -46,9 +46,7 @@ class Settings(BaseModel):
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         path: list[str] = []
         for step in fault["loc"]:  # its last steps may name a member of a union, not a key
-            if step not in (
-                tree if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, list) else ()
-            ):
+            if step not in (tree if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, list) else ()):
                 break
             path.append(str(step))
             tree = tree[step]

@@ -20,9 +20,7 @@ def save(path: Path, kind: str, content: dict[str, Any]) -> None:
                 torch.save(content | {"kind": kind, "format": FORMAT}, file)
             except RuntimeError as error:
                 # torch reports a failed write as a fault of its own; the system's reason is underneath.
-                raise (
-                    error.__context__ if isinstance(error.__context__, OSError) else OSError(error)
-                ) from None
+                raise (error.__context__ if isinstance(error.__context__, OSError) else OSError(error)) from None
         try:
             _read(scratch, mmap=True)
         except Exception as error:

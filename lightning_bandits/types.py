@@ -5,7 +5,7 @@ Shapes: S seeds side by side, B rounds decided together, K candidates.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -33,7 +33,12 @@ class Rounds:
 
     def tensors(self) -> dict[str, Tensor]:
         """Every tensor by name; `Rounds.of` is the inverse."""
-        fields = {name: getattr(self, name) for name in ("context", "candidates", "arms", "mask")}
+        fields: dict[str, Any] = {
+            "context": self.context,
+            "candidates": self.candidates,
+            "arms": self.arms,
+            "mask": self.mask,
+        }
         if isinstance(self.candidates, dict):
             fields |= {f"candidates.{name}": value for name, value in fields.pop("candidates").items()}
         return {name: value for name, value in fields.items() if value is not None}

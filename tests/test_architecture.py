@@ -10,9 +10,9 @@ LAYERS = [
     "errors limits files text settings config_files class_paths storage state randomness team linalg types problem",
     "features losses networks precision history propensities algorithm",
     "refit",
-    "explorers agent assembly serving policy",
+    "explorers agent fast_agent assembly serving policy",
     "tables logs environments evaluation results",
-    "metrics distributed datamodules module callbacks",
+    "metrics distributed batch_loop datamodules module callbacks",
     "experiments reports cli __main__ __init__",
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
@@ -38,9 +38,7 @@ def test_a_layer_imports_only_from_those_above_it(part):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             for top, *rest in (f"{prefix}{alias.name}".split(".") for alias in node.names):
                 assert top not in ("callbacks", "datamodules"), path
-                assert (DEPTH[rest[0]] if top == "lightning_bandits" else HEAVY.get(top, 0)) <= DEPTH[part], (
-                    path
-                )
+                assert (DEPTH[rest[0]] if top == "lightning_bandits" else HEAVY.get(top, 0)) <= DEPTH[part], path
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,7 @@ from lightning_bandits.propensities import win_probabilities
 
 def wins(mean, std, mask=None):
     mask = None if mask is None else torch.tensor(mask)
-    return win_probabilities(
-        torch.tensor(np.array(mean, float)), torch.tensor(np.array(std, float)), mask
-    ).numpy()
+    return win_probabilities(torch.tensor(np.array(mean, float)), torch.tensor(np.array(std, float)), mask).numpy()
 
 
 def by_quadrature(mean, std, k):

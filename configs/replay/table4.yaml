@@ -10,10 +10,10 @@ algorithms:
   PlugTS: replay/plugts.yaml
   PlugTS-P: replay/plugts-p.yaml
 datasets:
-  Click log: {data: {kind: log, events: 2480000}}
+  Click log: {data: {kind: log, events: 2080000}}
 # Every algorithm gets three trials of the setting that matters most to it.
 tuning:
-  rounds: 2400000
+  rounds: 2000000
   seeds: 2
   grid: {nu: [0.1, 0.3, 0.9]}
   grids:

@@ -41,9 +41,7 @@ class Checkpointer(Callback):
     def on_train_start(self, trainer: Trainer, module: BanditModule) -> None:  # type: ignore[override]
         self._saved = module.played, time.monotonic()
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {
-                number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)
-            }
+            self._handlers = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def on_train_batch_end(  # type: ignore[override]
         self, trainer: Trainer, module: BanditModule, outputs: Any, batch: Batch, index: int

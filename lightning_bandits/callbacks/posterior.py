@@ -13,9 +13,7 @@ if TYPE_CHECKING:
 class PosteriorCallback(Callback):
     """Draws the posterior samples before the module's step, and updates Z_t at the weights after it."""
 
-    def on_train_batch_start(
-        self, trainer: Trainer, module: "BanditModule", batch: Batch, index: int
-    ) -> None:  # type: ignore[override]
+    def on_train_batch_start(self, trainer: Trainer, module: "BanditModule", batch: Batch, index: int) -> None:  # type: ignore[override]
         batch.selection = module.agent.select(batch.rounds)
 
     def on_train_batch_end(  # type: ignore[override]

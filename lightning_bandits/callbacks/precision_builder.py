@@ -41,12 +41,8 @@ class PrecisionBuilder(Callback):
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         """Refuse now what would otherwise fail only after all the training."""
         strategy = trainer.strategy
-        if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or isinstance(
-            strategy, DeepSpeedStrategy
-        ):
-            raise BanditError(
-                f"PrecisionBuilder works on one device or with DDP, not {type(strategy).__name__}."
-            )
+        if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or isinstance(strategy, DeepSpeedStrategy):
+            raise BanditError(f"PrecisionBuilder works on one device or with DDP, not {type(strategy).__name__}.")
         if any(isinstance(loader, Iterator) for loader in CombinedLoader(trainer.train_dataloader).flattened):
             raise BanditError("PrecisionBuilder reads the training batches again, so it needs a DataLoader.")
 
@@ -65,9 +61,7 @@ class PrecisionBuilder(Callback):
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             for batch, *_ in islice(CombinedLoader(trainer.train_dataloader, "max_size_cycle"), int(count)):
                 batch = module._on_before_batch_transfer(strategy.precision_plugin.convert_input(batch))
-                learner.take_in(
-                    learner.layout.read(self.inputs(strategy.batch_to_device(batch)))[0], team=team
-                )
+                learner.take_in(learner.layout.read(self.inputs(strategy.batch_to_device(batch)))[0], team=team)
         if trainer.is_global_zero:
             agent.save(self.path)
         strategy.barrier()

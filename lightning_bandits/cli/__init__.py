@@ -20,9 +20,7 @@ COMMANDS = {
 def main(argv: list[str] | None = None) -> None:
     command, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help"):
-        print(
-            "usage: lightning-bandits COMMAND [--help]\n\nNeural contextual bandits, built around PlugTS.\n"
-        )
+        print("usage: lightning-bandits COMMAND [--help]\n\nNeural contextual bandits, built around PlugTS.\n")
         print("\n".join(f"  {name:14}{purpose}" for name, purpose in COMMANDS.items()))
         return
     _show_notices()

@@ -47,9 +47,7 @@ def _pairs(argv: list[str]) -> list[tuple[str, str | None]]:
         elif pairs and pairs[-1][1] is None:
             pairs[-1] = (pairs[-1][0], word)
         else:
-            raise BanditError(
-                f"{word!r} follows no flag. Write --flag VALUE, and put quotes around a glob or a list."
-            )
+            raise BanditError(f"{word!r} follows no flag. Write --flag VALUE, and put quotes around a glob or a list.")
     return pairs
 
 
@@ -61,10 +59,6 @@ def _help(model: type[Settings], prog: str) -> str:
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
         default = "required" if field.is_required() else f"default: {field.default}"
         shown = field.is_required() or field.default not in (None, {}, [])
-        lines.append(
-            f"  --{key} {'|'.join(map(str, choices))}".rstrip() + (f"  ({default})" if shown else "")
-        )
-        lines += textwrap.wrap(
-            field.description or "", width, initial_indent=" " * 6, subsequent_indent=" " * 6
-        )
+        lines.append(f"  --{key} {'|'.join(map(str, choices))}".rstrip() + (f"  ({default})" if shown else ""))
+        lines += textwrap.wrap(field.description or "", width, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines)

@@ -25,8 +25,6 @@ def main(argv: list[str]) -> None:
         tree["network"]["hidden"] = [width] * len(settings.network.hidden)
         gap = spread(measure_gap(RunSettings.read(tree), data))
         cells.append(f"{gap['mean']:.3f}" + ("" if gap["stderr"] is None else f" ± {gap['stderr']:.3f}"))
-    print(
-        f"| g(m), {data.stream.stop:,} rounds, {settings.seeds} seeds | {' | '.join(map(str, settings.widths))} |"
-    )
+    print(f"| g(m), {data.stream.stop:,} rounds, {settings.seeds} seeds | {' | '.join(map(str, settings.widths))} |")
     print("|---" * (len(cells) + 1) + "|")
     print(f"| {for_markdown(data.name)}, {settings.network.kind} | {' | '.join(cells)} |")

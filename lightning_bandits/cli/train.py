@@ -32,8 +32,4 @@ def _program() -> list[str]:
     name = Path(sys.argv[0]).name
     if name == "train.py":
         return [sys.executable, sys.argv[0]]
-    return (
-        [sys.executable, "-m", "lightning_bandits", "train"]
-        if name == "__main__.py"
-        else [sys.argv[0], "train"]
-    )
+    return [sys.executable, "-m", "lightning_bandits", "train"] if name == "__main__.py" else [sys.argv[0], "train"]

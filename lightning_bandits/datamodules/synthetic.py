@@ -17,9 +17,7 @@ class SphereDataModule(BanditDataModule):
         super().__init__(rounds, delay)
         self.name, self._arguments = shape, (shape, arms, features, noise)
 
-    def environment(
-        self, seeds: Sequence[int], device: torch.device, dtype: torch.dtype
-    ) -> SphereEnvironment:
+    def environment(self, seeds: Sequence[int], device: torch.device, dtype: torch.dtype) -> SphereEnvironment:
         return SphereEnvironment(*self._arguments, seeds, device, dtype)
 
     def fingerprint(self) -> str:

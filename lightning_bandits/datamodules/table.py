@@ -39,9 +39,7 @@ class TableDataModule(BanditDataModule):
         self.features, self.labels = self.features[kept], self.labels[kept]
 
     def environment(self, seeds: Sequence[int], device: torch.device, dtype: torch.dtype) -> TableEnvironment:
-        return TableEnvironment(
-            self.features.to(device, dtype), self.labels.to(device), len(self.classes), seeds
-        )
+        return TableEnvironment(self.features.to(device, dtype), self.labels.to(device), len(self.classes), seeds)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.features.contiguous().numpy().data)

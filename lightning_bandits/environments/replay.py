@@ -77,9 +77,7 @@ class ReplayEnvironment(Environment):
             rates, sizes = self._shared(events.rates), (events.pools >= 0).sum(1)[events.pool]
             row["expected_rate"] = rates.gather(2, action.unsqueeze(2)).double().mean(1)
             row["oracle_rate"] = torch.full_like(row["reward"], float(rates[0].amax(1).double().mean()))
-            row["random_rate"] = torch.full_like(
-                row["reward"], np.mean(rates[0].sum(1).cpu().numpy() / sizes)
-            )
+            row["random_rate"] = torch.full_like(row["reward"], np.mean(rates[0].sum(1).cpu().numpy() / sizes))
         return row
 
     def _events(self, start: int, stop: int) -> Events:

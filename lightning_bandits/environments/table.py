@@ -18,9 +18,7 @@ class TableEnvironment(Environment):
         self.problem = Problem(arms, context_size=features.shape[1], typical_reward=1 / arms)
         self.length = len(labels)
         self._features = features
-        orders = [
-            torch.randperm(len(labels), generator=generator(seed, "rows"), device="cpu") for seed in seeds
-        ]
+        orders = [torch.randperm(len(labels), generator=generator(seed, "rows"), device="cpu") for seed in seeds]
         self._order = torch.stack(orders).to(features.device)
         self._labels = labels[self._order]
 

@@ -117,9 +117,7 @@ class _Totals:
         estimates, differences = {}, {}
         for name, (value, mixture) in mixtures.items():
             estimates[name] = for_value(value, variance(mixture), resolution, bounds)
-            differences[name] = for_difference(
-                value, logged, variance(mixture - reward), disagreement, bounds
-            )
+            differences[name] = for_difference(value, logged, variance(mixture - reward), disagreement, bounds)
         direct, spread = self._direct_method(bounds)
         estimates["dm"] = for_value(direct, spread, 1 / count, bounds)
         differences["dm"] = for_difference(direct, logged, spread + variance(reward), 1 / count, bounds)

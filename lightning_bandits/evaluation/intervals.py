@@ -14,9 +14,7 @@ class Interval:
     high: float
 
 
-def reach(
-    value: float, variance: float, resolution: float, bounds: tuple[float, float]
-) -> tuple[float, float]:
+def reach(value: float, variance: float, resolution: float, bounds: tuple[float, float]) -> tuple[float, float]:
     """How far below and above an estimated mean reward the true one may lie.
 
     A sample that happens to lack its heavy clicks has a low mean and a low variance together, and with

@@ -42,9 +42,7 @@ class RewardModel:
     def folds(self, index: np.ndarray) -> np.ndarray:
         return index // self._stride % FOLDS
 
-    def expected(
-        self, folds: np.ndarray, context: np.ndarray, items: np.ndarray, chances: np.ndarray
-    ) -> np.ndarray:
+    def expected(self, folds: np.ndarray, context: np.ndarray, items: np.ndarray, chances: np.ndarray) -> np.ndarray:
         """(N,) rewards of showing (N, K) items with these chances, by models that never saw the events."""
         _, rows, width = self._slopes.shape
         columns = folds[:, None] * rows + self._row[items]

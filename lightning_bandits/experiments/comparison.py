@@ -106,9 +106,7 @@ class _CellRunner:
             if outcome.stopped_by:
                 raise Stopped(outcome.stopped_by)
             _log.info(for_terminal(" ".join(run_folder.describe(outcome.summary).split())))
-        return CellResult(
-            cell.dataset, cell.algorithm, folder, {key: str(value) for key, value in point.items()}
-        )
+        return CellResult(cell.dataset, cell.algorithm, folder, {key: str(value) for key, value in point.items()})
 
     def _tune(self, cell: Cell, changes: Tree) -> Tree:
         """The best point. Each trial is written down at once, so a restart repeats none."""

@@ -93,9 +93,7 @@ class Cell:
         tree = merge(self.tree, changes or {})
         for key, value in (point or {}).items():
             # The paper's other spelling would win over a tuned value.
-            tree = merge(
-                tree, nested(key, value) | {"lambda": {"gamma": None}, "nu": {"tau": None}}.get(key, {})
-            )
+            tree = merge(tree, nested(key, value) | {"lambda": {"gamma": None}, "nu": {"tau": None}}.get(key, {}))
         try:
             return RunSettings.read(tree)
         except BanditError as error:
@@ -130,7 +128,5 @@ def plan_cells(settings: CompareSettings) -> list[Cell]:
     if not cells:
         raise BanditError("There is nothing to compare: every algorithm or every data set is null.")
     if len({cell.slug for cell in cells}) < len(cells):
-        raise BanditError(
-            "Two algorithms or two data sets have names that differ only in case or punctuation."
-        )
+        raise BanditError("Two algorithms or two data sets have names that differ only in case or punctuation.")
     return cells

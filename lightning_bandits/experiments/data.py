@@ -75,6 +75,4 @@ def _replay(settings: RunSettings) -> ReplayDataModule:
     else:
         log_format = LogFormat(**options.model_dump(include=set(LogFormat.model_fields)))
         log, name = open_log(path, log_format), path.name
-    return ReplayDataModule(
-        log, name, options.partition, options.initial, options.preprocessing, settings.rounds
-    )
+    return ReplayDataModule(log, name, options.partition, options.initial, options.preprocessing, settings.rounds)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from threadpoolctl import threadpool_limits
 
 from lightning_bandits.assembly import build_network
 from lightning_bandits.datamodules.base import RoundStream
@@ -25,9 +26,7 @@ def count_weights(settings: RunSettings, problem: Problem) -> int:
     if problem.item_features is not None:
         size = settings.network.embedding
         embedded = (inputs + len(problem.item_features)) * size
-        return embedded + sum(
-            a * b for a, b in pairwise([2 * size + problem.item_features.shape[1], *hidden, 1])
-        )
+        return embedded + sum(a * b for a, b in pairwise([2 * size + problem.item_features.shape[1], *hidden, 1]))
     if settings.network.kind != "auto":
         inputs *= problem.arms
     elif not problem.candidate_size:
@@ -45,6 +44,11 @@ def choose_threads(settings: RunSettings, problem: Problem, seeds: int, ranks: i
     return max(1, min(cores, seeds * count_weights(settings, problem) // _WEIGHTS_PER_THREAD))
 
 
+def use_threads(count: int) -> None:
+    torch.set_num_threads(count)
+    threadpool_limits(count, "blas")  # NumPy's
+
+
 def check_memory(settings: RunSettings, stream: RoundStream, seeds: int, available: int) -> None:
     """Refuse a run whose `seeds` would need more than the available bytes."""
     problem, size = stream.environment.problem, 8 if settings.dtype == "float64" else 4
@@ -59,8 +63,7 @@ def check_memory(settings: RunSettings, stream: RoundStream, seeds: int, availab
             2 * rows * (size * (problem.context_size + problem.candidate_size + 1) + 8)
         ),
         "one batch (lower --refit.batch_size, --delay or --data.partition)": (
-            3 * size * (step_rows + scored) * width
-            + batch * (size * problem.arms * problem.candidate_size + 64)
+            3 * size * (step_rows + scored) * width + batch * (size * problem.arms * problem.candidate_size + 64)
         ),
         "the results (lower --rounds)": 0 if stream.environment.window else 64 * stream.stop,
         "the order of the rows": 0 if stream.environment.window else 16 * (stream.environment.length or 0),

@@ -98,9 +98,7 @@ def prepare(settings: RunSettings, data: BanditDataModule, trainer: Trainer) -> 
     seeds = settings.seeds if share == "learner" else math.ceil(settings.seeds / trainer.world_size)
     available = resources.free_memory(trainer.strategy.root_device, trainer.num_devices)
     resources.check_memory(settings, stream, seeds, available)
-    torch.set_num_threads(
-        resources.choose_threads(settings, stream.environment.problem, seeds, trainer.num_devices)
-    )
+    resources.use_threads(resources.choose_threads(settings, stream.environment.problem, seeds, trainer.num_devices))
     while data.notes:
         _log.info(for_terminal(data.notes.pop(0)))
     if data.rounds and stream.stop < data.rounds:

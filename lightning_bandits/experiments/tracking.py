@@ -28,9 +28,7 @@ def resolve_mode(mode: str) -> str:
         return chosen
     if logged_in():
         return "online"
-    _log.info(
-        "W&B is offline: `wandb login` shows runs live, and `wandb sync FOLDER/wandb/offline-*` uploads one."
-    )
+    _log.info("W&B is offline: `wandb login` shows runs live, and `wandb sync FOLDER/wandb/offline-*` uploads one.")
     return "offline"
 
 
@@ -38,9 +36,7 @@ def logged_in() -> bool:
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
     host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    for path in (
-        filter(None, [os.environ.get("NETRC")]) if "NETRC" in os.environ else ("~/.netrc", "~/_netrc")
-    ):
+    for path in filter(None, [os.environ.get("NETRC")]) if "NETRC" in os.environ else ("~/.netrc", "~/_netrc"):
         try:
             return host in netrc.netrc(Path(path).expanduser()).hosts
         except (OSError, ValueError, netrc.NetrcParseError):

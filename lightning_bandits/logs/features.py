@@ -71,9 +71,7 @@ class Features:
             levels = sorted(sorted(counts), key=counts.__getitem__, reverse=True)
             self._levels[name] = pd.Index(sorted(levels[: self._max_levels]), dtype="str")
             if len(levels) > self._max_levels:
-                notes.append(
-                    f"{name!r} keeps its {self._max_levels:,} commonest levels; see --data.max_levels."
-                )
+                notes.append(f"{name!r} keeps its {self._max_levels:,} commonest levels; see --data.max_levels.")
         if (width := len(self.number_names) + len(self.flag_names)) > MAX_FEATURES:
             raise BanditError(
                 f"{subject} features make {width:,} columns; the limit is {MAX_FEATURES:,}."

@@ -23,9 +23,7 @@ _DECISION_KEYS = ("time", "candidates", "item", "propensity", "reward", "context
 _MOST_ROWS = 20_000
 
 
-def table_frames(
-    path: Path, format: LogFormat, bad_lines: BadLines, notes: list[str]
-) -> Iterator[pd.DataFrame]:
+def table_frames(path: Path, format: LogFormat, bad_lines: BadLines, notes: list[str]) -> Iterator[pd.DataFrame]:
     def on_ragged(line: int) -> None:
         bad_lines.report(path, line, "it has more or fewer cells than the table has columns")
 
@@ -34,9 +32,7 @@ def table_frames(
             yield chunk.iloc[start : start + _MOST_ROWS]
 
 
-def json_frames(
-    path: Path, format: LogFormat, bad_lines: BadLines, notes: list[str]
-) -> Iterator[pd.DataFrame]:
+def json_frames(path: Path, format: LogFormat, bad_lines: BadLines, notes: list[str]) -> Iterator[pd.DataFrame]:
     for block in read_blocks(path, format.encoding, notes=notes):
         records = {}
         for line, text in enumerate(block.data.splitlines(), block.first_line):
@@ -68,8 +64,7 @@ def _decision_fields(record: dict[str, Any], place: str) -> dict[str, Any]:
         return record
     if int(version[1]) > DECISION_LOG_FORMAT:
         raise BanditError(
-            f"{place}: this decision log has format {version[1]}, from a newer lightning-bandits."
-            " Upgrade to read it."
+            f"{place}: this decision log has format {version[1]}, from a newer lightning-bandits. Upgrade to read it."
         )
     if "reward" not in record:
         return record

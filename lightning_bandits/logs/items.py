@@ -78,9 +78,7 @@ class ItemColumns:
         first = self._first.drop("", errors="ignore")
         evident = self._events - len(first) >= max(_FEWEST_REPEATS, len(first))
         varied = [name for name in self._suspects if first[name].nunique() > 1]
-        return first[
-            self._stated + [name for name in varied if evident and first[name].count() > len(first) / 2]
-        ]
+        return first[self._stated + [name for name in varied if evident and first[name].count() > len(first) / 2]]
 
 
 def read_item_table(path: Path, item_column: str, format: LogFormat) -> pd.DataFrame:
@@ -93,9 +91,7 @@ def read_item_table(path: Path, item_column: str, format: LogFormat) -> pd.DataF
         cells.match_column(names, "id"),
     ]
     if (key := next(filter(None, usual), None)) is None:
-        raise BanditError(
-            f"{path} needs a column {item_column!r} with the ids. It has {cells.listed(names)}."
-        )
+        raise BanditError(f"{path} needs a column {item_column!r} with the ids. It has {cells.listed(names)}.")
     ids = cells.read_text(table.pop(key))
     if len(faulty := ids[ids.duplicated() | (ids == "")]):
         raise BanditError(f"{path}, line {faulty.index[0]}: the id {faulty.iloc[0]!r} is empty or repeated.")
@@ -107,9 +103,7 @@ def encode_items(table: pd.DataFrame, format: LogFormat, notes: list[str]) -> tu
     """The names of the items' features, and a row of them for each row of `table`."""
     features = Features(format.decimal or table_decimal([table[name] for name in table]), format.max_levels)
     # Twice over, or with few items a category or a rising price would be taken for an id.
-    features.survey(
-        pd.concat([table, table], ignore_index=True).drop(columns=table.filter(regex="^Unnamed: "))
-    )
+    features.survey(pd.concat([table, table], ignore_index=True).drop(columns=table.filter(regex="^Unnamed: ")))
     notes += features.settle("Item")
     numbers, flags = features.encode(table.reset_index(drop=True))
     notes += features.gap_notes()

@@ -16,9 +16,7 @@ from lightning_bandits.logs.tabular import TableLog
 from lightning_bandits.tables.source import peek_lines, read_bytes
 
 _OPEN_BANDIT_ITEMS = "item_context.csv"
-_NOT_LOGS = re.compile(
-    rf"^[._]|^(readme|licen[cs]e|{_OPEN_BANDIT_ITEMS})|({truth.SUFFIX}|\.md)$", re.IGNORECASE
-)
+_NOT_LOGS = re.compile(rf"^[._]|^(readme|licen[cs]e|{_OPEN_BANDIT_ITEMS})|({truth.SUFFIX}|\.md)$", re.IGNORECASE)
 
 
 def open_log(path: str | Path, format: LogFormat | None = None) -> ClickLog:

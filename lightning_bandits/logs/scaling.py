@@ -27,9 +27,7 @@ class Columns:
                 if name in positions:
                     aligned[:, position] = values[:, positions[name]]
                 elif not (is_level and column in columns):
-                    raise BanditError(
-                        f"The policy was trained with the feature {column!r}, which is not here."
-                    )
+                    raise BanditError(f"The policy was trained with the feature {column!r}, which is not here.")
             values = aligned
         if any(self.mean) or any(scale != 1 for scale in self.scale):
             values = values - np.array(self.mean, np.float32)

@@ -60,9 +60,7 @@ def write_synthetic_log(
     return TrueValues(*(totals / events).tolist())
 
 
-def synthetic_log(
-    events: int, seed: int = 0, candidates: int = CANDIDATES, turnover: float = TURNOVER
-) -> ClickLog:
+def synthetic_log(events: int, seed: int = 0, candidates: int = CANDIDATES, turnover: float = TURNOVER) -> ClickLog:
     """The log that `write_synthetic_log` would write, generated once, straight into the cache."""
 
     def generate() -> Reading:
@@ -182,9 +180,7 @@ def _joined(words: pa.Array, counts: np.ndarray, separator: str) -> pa.Array:
 def _r6b_lines(batch: Batch) -> pa.Array:
     width = batch.flags.shape[1]
     indices = pa.array([str(index + 1) for index in range(width)]).take(np.flatnonzero(batch.flags) % width)
-    shown = [
-        batch.pools[pool][at] for pool, at in zip(batch.pool.tolist(), batch.shown.tolist(), strict=True)
-    ]
+    shown = [batch.pools[pool][at] for pool, at in zip(batch.pool.tolist(), batch.shown.tolist(), strict=True)]
     pools = pa.array(["|" + " |".join(members) + "\n" for members in batch.pools])
     return pc.binary_join_element_wise(
         pa.array(batch.time).cast(pa.string()),

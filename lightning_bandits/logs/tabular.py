@@ -24,9 +24,7 @@ FrameReader = Callable[[Path, LogFormat, BadLines, list[str]], Iterator[pd.DataF
 class TableLog:
     """Reads the files twice: first to find the items and the categories' levels, then to encode."""
 
-    def __init__(
-        self, paths: list[Path], format: LogFormat, read_frames: FrameReader, line_word: str
-    ) -> None:
+    def __init__(self, paths: list[Path], format: LogFormat, read_frames: FrameReader, line_word: str) -> None:
         self.paths, self.format, self.read_frames = paths, format, read_frames
         self.bad_lines = BadLines(format.skip_bad_lines, line_word)
         self.notes: list[str] = []
@@ -34,9 +32,7 @@ class TableLog:
         if (first := next((frame for _, frame in frames), None)) is None:
             raise BanditError(f"There are no events in {paths[0]}.")
         self.roles = find_roles(list(first.columns), format, str(paths[0]))
-        self.notes.append(
-            f"Columns: {', '.join(f'{role} {name!r}' for role, name in self.roles.columns().items())}."
-        )
+        self.notes.append(f"Columns: {', '.join(f'{role} {name!r}' for role, name in self.roles.columns().items())}.")
 
         sample = flattened(first.drop(columns=[self.roles.item, self.roles.candidates], errors="ignore"))
         self.decimal = format.decimal or table_decimal([sample[name] for name in sample])
@@ -49,9 +45,7 @@ class TableLog:
         item_columns = [name for wanted in format.item_features or [] if (name := find(names, wanted))]
         ignored = [name for wanted in format.ignore if (name := find(names, wanted))]
         self.unwanted = [*self.roles.columns().values(), *item_columns, *ignored]
-        self.wanted = format.user_features and [
-            cells.find_column(names, name) for name in format.user_features
-        ]
+        self.wanted = format.user_features and [cells.find_column(names, name) for name in format.user_features]
         guessing = format.user_features is None and format.item_features is None
         suspects = [name for name in self._context(first) if guessing and name in first]
         self.item_columns = items.ItemColumns(item_columns, suspects)
@@ -103,9 +97,7 @@ class TableLog:
                 " List each event's in a column, and name it with --data.candidates."
             )
         self.catalogue = sorted(ids, key=lambda item: (len(item), item))
-        self.notes.append(
-            f"No column lists the candidates, so all {len(ids):,} items count as always on offer."
-        )
+        self.notes.append(f"No column lists the candidates, so all {len(ids):,} items count as always on offer.")
 
     def _batches(self) -> Iterator[Batch]:
         for source, frame in self._frames(self.bad_lines, []):

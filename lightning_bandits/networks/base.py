@@ -20,7 +20,13 @@ class Dropout:
     random: Randomness
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return (hidden * self.random.chance(1 - self.rate, *hidden.shape[1:])).div_(1 - self.rate)
+        _, rounds, candidates, width = hidden.shape
+        # The mask is laid out in memory as the values are, or the product would crawl.
+        if hidden.stride(3) == 1:
+            kept = self.random.chance(1 - self.rate, rounds, candidates, width)
+        else:
+            kept = self.random.chance(1 - self.rate, width, rounds, candidates).movedim(1, 3)
+        return (hidden * kept).div_(1 - self.rate)
 
 
 Gradient = tuple[list[Tensor], Tensor]
@@ -46,9 +52,7 @@ class Network(ABC):
         """The shapes of the factors that `score` returns."""
 
     @abstractmethod
-    def gradient(
-        self, examples: Examples, loss: Loss, scale: float, dropout: Dropout | None = None
-    ) -> Gradient:
+    def gradient(self, examples: Examples, loss: Loss, scale: float, dropout: Dropout | None = None) -> Gradient:
         """The gradient of `scale` times the summed loss, in new contiguous tensors."""
 
     def repeated_gradient(self, examples: Examples, loss: Loss, scale: float) -> Callable[[], Gradient]:

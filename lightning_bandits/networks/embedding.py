@@ -34,9 +34,7 @@ class EmbeddingMLP(MLP):
         super().__init__(layers)
         self.user, self.embedding = user, embedding
         self.item_features, self.item_heads = item_features, item_heads
-        self.weights = [*user.tensors(), embedding, *self.weights] + (
-            [] if item_heads is None else [item_heads]
-        )
+        self.weights = [*user.tensors(), embedding, *self.weights] + ([] if item_heads is None else [item_heads])
         self.layer_names = ["user", "item", *self.layer_names]
 
     def score(
@@ -44,12 +42,7 @@ class EmbeddingMLP(MLP):
     ) -> tuple[Tensor, list[Factor]]:
         items, context = _items(rounds), self.inputs(rounds)
         # Neighbouring events mostly share a pool, which then needs looking up only once.
-        if (
-            items.is_cpu
-            and items.shape[1] > 1
-            and items.shape[2] > 1
-            and torch.equal(items[:, 1:], items[:, :-1])
-        ):
+        if items.is_cpu and items.shape[1] > 1 and items.shape[2] > 1 and torch.equal(items[:, 1:], items[:, :-1]):
             items = items[:, :1]
         user = self.user.forward(context, None)
         output, hidden = self._climb(self._first_layer(user, items), None, dropout)
@@ -67,9 +60,7 @@ class EmbeddingMLP(MLP):
             if "item" in layers:
                 factors.insert(0, Factor(None, for_item, self.embedding.shape[1], items))
             if "user" in layers:
-                factors[:0] = self.user.factors(
-                    context, for_user + (0 if heads is None else heads[..., :-1]), None
-                )
+                factors[:0] = self.user.factors(context, for_user + (0 if heads is None else heads[..., :-1]), None)
         return output, factors
 
     def feature_shapes(self, layers: tuple[str, ...]) -> list[FactorShape]:
@@ -82,9 +73,7 @@ class EmbeddingMLP(MLP):
             shapes.append(FactorShape(size + 1, 1, items, per_item=True))
         return shapes
 
-    def gradient(
-        self, examples: Examples, loss: Loss, scale: float, dropout: Dropout | None = None
-    ) -> Gradient:
+    def gradient(self, examples: Examples, loss: Loss, scale: float, dropout: Dropout | None = None) -> Gradient:
         items, context = _items(examples.rounds), self.inputs(examples.rounds)
         user = self.user.forward(context, None)
         joined = self._join(user, items)
@@ -116,9 +105,7 @@ class EmbeddingMLP(MLP):
 
     def _describe(self, items: Tensor) -> Tensor:
         embedded = take_rows(self.embedding, items)
-        return (
-            torch.cat([embedded, self.item_features[items]], 3) if self.item_features.shape[1] else embedded
-        )
+        return torch.cat([embedded, self.item_features[items]], 3) if self.item_features.shape[1] else embedded
 
     def _pull(self, slopes: Tensor) -> tuple[Tensor, Tensor]:
         """The slopes of the projected user and of the embedding, from those of the first hidden layer."""

@@ -52,9 +52,7 @@ class Layer:
             assert arms is not None
             seeds, rounds, _, outputs = slopes.shape
             spread = slopes.new_zeros(seeds, rounds, self.blocks, outputs)
-            spread = spread.scatter_(2, arms.unsqueeze(3).expand_as(slopes), slopes).view(
-                seeds, rounds, 1, -1
-            )
+            spread = spread.scatter_(2, arms.unsqueeze(3).expand_as(slopes), slopes).view(seeds, rounds, 1, -1)
         gradients = [outer_sum(spread, inputs)]
         if self.bias is not None:
             gradients.append((slopes if self.shares_bias else spread).sum(1))
@@ -87,9 +85,7 @@ class Initialiser:
         return self.random.normal(*shape).to(self.dtype) * std
 
     def constant(self, value: float, *shape: int) -> Tensor:
-        return torch.full(
-            (len(self.random.seeds), *shape), value, dtype=self.dtype, device=self.random.device
-        )
+        return torch.full((len(self.random.seeds), *shape), value, dtype=self.dtype, device=self.random.device)
 
     def default(self, inputs: int, outputs: int, blocks: int = 1) -> Layer:
         """As `nn.Linear` starts, on an input that is `blocks` times as wide."""

@@ -43,18 +43,14 @@ class MLP(Network):
     def feature_shapes(self, layers: tuple[str, ...]) -> list[FactorShape]:
         return [shape for name in layers for shape in self.layers[self._depths[name]].feature_shapes()]
 
-    def gradient(
-        self, examples: Examples, loss: Loss, scale: float, dropout: Dropout | None = None
-    ) -> Gradient:
+    def gradient(self, examples: Examples, loss: Loss, scale: float, dropout: Dropout | None = None) -> Gradient:
         inputs, arms = self.inputs(examples.rounds), examples.rounds.arms
         output, hidden = self._climb(self.layers[0].forward(inputs, arms), arms, dropout)
         output = output.squeeze(2)
         slopes = loss.slope(output, examples.reward).mul_(scale)
         return self._descend([inputs, *hidden], slopes, arms, dropout)[0], output
 
-    def _climb(
-        self, values: Tensor, arms: Tensor | None, dropout: Dropout | None
-    ) -> tuple[Tensor, list[Tensor]]:
+    def _climb(self, values: Tensor, arms: Tensor | None, dropout: Dropout | None) -> tuple[Tensor, list[Tensor]]:
         """From the first layer's result to the (S, B, K) output, with each later layer's input."""
         hidden = []
         for layer in self.layers[1:]:

@@ -83,9 +83,7 @@ class ModuleNetwork(Network):
         hidden, output, factors = zip(*results, strict=True)
         joined = [_join_factors(parts, count) for parts in zip(*factors, strict=True)]
         if self._head_name in layers:
-            joined.append(
-                Factor(with_bias(_join(hidden, count), self.head), None, self.head.out_features, arms)
-            )
+            joined.append(Factor(with_bias(_join(hidden, count), self.head), None, self.head.out_features, arms))
         outputs = _join(output, count)
         if arms is not None:
             outputs = outputs.expand(*arms.shape, -1).gather(3, arms.unsqueeze(3))
@@ -95,9 +93,7 @@ class ModuleNetwork(Network):
         head = FactorShape(self.width + (self.head.bias is not None), 1, self.head.out_features)
         return [head if n == self._head_name else self.gradients.shape(self.probes[0], n) for n in layers]
 
-    def gradient(
-        self, examples: Examples, loss: Loss, scale: float, dropout: Dropout | None = None
-    ) -> Gradient:
+    def gradient(self, examples: Examples, loss: Loss, scale: float, dropout: Dropout | None = None) -> Gradient:
         gradients, outputs = [torch.empty_like(weight) for weight in self.weights], []
         with torch.inference_mode(False), torch.enable_grad():
             for seed, probe in enumerate(self.probes):

@@ -94,9 +94,7 @@ class LayerGradients:
                 factors[name] = Factor(with_bias(given, layer), slope)
         return hidden.detach(), output.detach(), [factors[name] for name in names]
 
-    def _written_out(
-        self, probe: Probe, inputs: Inputs, arms: Tensor | None, names: list[str]
-    ) -> dict[str, Factor]:
+    def _written_out(self, probe: Probe, inputs: Inputs, arms: Tensor | None, names: list[str]) -> dict[str, Factor]:
         if not names:
             return {}
         sizes, rows = [self.shape(probe, name).size for name in names], count_rows(inputs)

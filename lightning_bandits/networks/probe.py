@@ -32,9 +32,7 @@ def count_rows(inputs: Inputs) -> int:
 def find_head(module: nn.Module, name: str | None, outputs: int) -> str:
     """The name of the Linear that the module ends in."""
     layers = dict(module.named_modules())
-    choices = [
-        key for key, layer in layers.items() if isinstance(layer, nn.Linear) and layer.out_features == outputs
-    ]
+    choices = [key for key, layer in layers.items() if isinstance(layer, nn.Linear) and layer.out_features == outputs]
     wanted, listing = f"nn.Linear(..., {outputs})", ", ".join(map(repr, choices))
     if not choices:
         raise BanditError(f"The model must end in an {wanted}, but {type(module).__name__} has none.")
@@ -123,9 +121,7 @@ class Probe:
         else:
             results = [result]
         alike = [
-            value.view_as(output)
-            for value in results
-            if isinstance(value, Tensor) and value.numel() == output.numel()
+            value.view_as(output) for value in results if isinstance(value, Tensor) and value.numel() == output.numel()
         ]
         if any(value.equal(output) for value in alike):
             return

@@ -56,10 +56,11 @@ class GradientRefit(Refit):
         adam = network.weights if schedule.optimizer == "adam" else []
         self._means = [torch.zeros_like(weight) for weight in adam]
         self._squares = [torch.zeros_like(weight) for weight in adam]
-        self._random = Randomness(seeds, "refit", self.start[0].device)
-        self._clock = torch.zeros((), dtype=torch.float32, device=self._random.device)
-        self._dropout = Dropout(dropout, self._random) if dropout else None
-        self._latest: tuple[Tensor, Tensor] | None = None
+        self.random = Randomness(seeds, "refit", self.start[0].device)
+        self._clock = torch.zeros((), dtype=torch.float32, device=self.random.device)
+        self._dropout = Dropout(dropout, self.random) if dropout else None
+        self.latest: tuple[Tensor, Tensor] | None = None
+        """The outputs and rewards of the latest step."""
 
     def run(self, history: History, fresh: Examples, team: Team) -> None:
         if self.schedule.restart:
@@ -67,27 +68,26 @@ class GradientRefit(Refit):
             for moment in self._means + self._squares:
                 moment.zero_()
             self.steps_taken = 0
-        penalty = self.schedule.penalty * self.lam / len(history)
         for (gradients, output), reward in self._gradients(history, len(fresh), team):
             team.total(*gradients)
-            self._step(gradients, penalty)
-            self._latest = output, reward
+            self.step(gradients, len(history))
+            self.latest = output, reward
         if self.schedule.newton_steps:
             assert isinstance(self.acting, EmbeddingMLP)
-            share, lam = history.everything()[team.share()], penalty * len(history)
+            share, lam = history.everything()[team.share()], self.schedule.penalty * self.lam
             solve_item_heads(self.acting, share, self.loss, lam, self.schedule.newton_steps, team)
 
     def latest_loss(self) -> Tensor | None:
-        return self._latest and self.loss.value(*self._latest).mean(1)
+        return self.latest and self.loss.value(*self.latest).mean(1)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._tensors() | {"steps": self.steps_taken, "random": self._random.state_dict()}
+        return self._tensors() | {"steps": self.steps_taken, "random": self.random.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, tensors in self._tensors().items():
             restore(tensors, state[name])
         self.steps_taken = state["steps"]
-        self._random.load_state_dict(state["random"])
+        self.random.load_state_dict(state["random"])
 
     def _tensors(self) -> dict[str, Any]:
         averaged = [] if self.acting is self.network else self.acting.weights
@@ -112,16 +112,18 @@ class GradientRefit(Refit):
             # Each fresh example gets its steps, so late feedback is learned from as much as prompt feedback.
             for newest in range(max(size - fresh, 0), size):
                 for _ in range(schedule.steps):
-                    rows = (self._random.uniform(schedule.batch_size) * size).long()
+                    rows = (self.random.uniform(schedule.batch_size) * size).long()
                     rows[:, 0] = newest
                     yield rows
             return
-        rows = torch.arange(size, device=self._random.device).expand(len(self._random.seeds), -1)
+        rows = torch.arange(size, device=self.random.device).expand(len(self.random.seeds), -1)
         for _ in range(schedule.steps):
             yield from rows.split(size if schedule.batches == "full" else schedule.batch_size, 1)
 
-    def _step(self, gradients: list[Tensor], penalty: float) -> None:
+    def step(self, gradients: list[Tensor], examples: int) -> None:
+        """Add the penalty for a history of so many examples to the mean loss's gradients, and descend."""
         schedule, weights = self.schedule, self.network.weights
+        penalty = schedule.penalty * self.lam / examples
         self.steps_taken += 1
         rate = schedule.rate
         if schedule.decay_steps is not None:

@@ -13,9 +13,7 @@ from lightning_bandits.team import Team
 from lightning_bandits.types import Examples
 
 
-def solve_item_heads(
-    network: EmbeddingMLP, examples: Examples, loss: Loss, lam: float, steps: int, team: Team
-) -> None:
+def solve_item_heads(network: EmbeddingMLP, examples: Examples, loss: Loss, lam: float, steps: int, team: Team) -> None:
     """The heads start at 0, so that is the penalty's centre. A team's members each pass their share."""
     heads, items = network.item_heads, examples.rounds.arms
     assert heads is not None and items is not None

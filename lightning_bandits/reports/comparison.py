@@ -91,8 +91,7 @@ def _markdown(rows: list[dict[str, Any]], baseline: str | None) -> list[str]:
     table = [cells(row) for row in rows]
     names = [name for name in table[0] if any(row[name] for row in table)]
     grid = [
-        [for_markdown(text) for text in line]
-        for line in (names, *([row[name] for name in names] for row in table))
+        [for_markdown(text) for text in line] for line in (names, *([row[name] for name in names] for row in table))
     ]
     widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
     grid.insert(1, ["-" * width for width in widths])

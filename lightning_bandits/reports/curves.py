@@ -28,9 +28,7 @@ def growth_exponent(curve: Curve) -> float | None:
     return float(np.polyfit(np.log(rounds[late]), np.log(mean[late]), 1)[0]) if late.sum() > 1 else None
 
 
-def plot_curves(
-    path: Path, curves: Mapping[str, Curve], measure: str, title: str, root: bool = False
-) -> None:
+def plot_curves(path: Path, curves: Mapping[str, Curve], measure: str, title: str, root: bool = False) -> None:
     """With `root`, the axis is sqrt(T), on which regret of order sqrt(T) is a straight line."""
     figure = Figure(figsize=(7, 4.2), dpi=130, layout="constrained")
     axes, lines, labels = figure.subplots(), [], []
@@ -41,9 +39,7 @@ def plot_curves(
         lines += axes.plot(x, mean, linewidth=1.6, linestyle="-" if position < 10 else "--")
         if len(totals) > 1:
             band = totals.std(0, ddof=1) / np.sqrt(len(totals))
-            axes.fill_between(
-                x, mean - band, mean + band, color=lines[-1].get_color(), alpha=0.22, linewidth=0
-            )
+            axes.fill_between(x, mean - band, mean + band, color=lines[-1].get_color(), alpha=0.22, linewidth=0)
         exponent = growth_exponent((rounds, totals[:, 1:])) if root else None
         labels.append(for_plot(name) + ("" if exponent is None else f", exponent {exponent:.2f}"))
     seeds = f"mean of {len(totals)} seeds ± one standard error" if len(totals) > 1 else "one seed"

@@ -11,9 +11,7 @@ def build_dashboard(entity: str, project: str, datasets: list[str]) -> Any:
         import wandb_workspaces.reports.v2 as panels
         import wandb_workspaces.workspaces as workspaces
     except ImportError as error:
-        raise BanditError(
-            'The dashboard needs an extra: pip install ".[dashboard]" in the checkout.'
-        ) from error
+        raise BanditError('The dashboard needs an extra: pip install ".[dashboard]" in the checkout.') from error
 
     def curve(title: str, name: str, band: bool = False) -> Any:
         keys = [f"{name}/{part}" for part in ("mean", "low", "high")] if band else [name]
@@ -22,9 +20,7 @@ def build_dashboard(entity: str, project: str, datasets: list[str]) -> Any:
     def section(name: str, *content: Any) -> Any:
         return workspaces.Section(name=name, panels=list(content), is_open=True)
 
-    totals = [
-        panels.BarPlot(title=f"Total {name}", metrics=[f"total_{name}.mean"]) for name in ("regret", "reward")
-    ]
+    totals = [panels.BarPlot(title=f"Total {name}", metrics=[f"total_{name}.mean"]) for name in ("regret", "reward")]
     diagnostics = {
         "Posterior deviation": "posterior/std",
         "Refit loss": "refit/loss",
@@ -32,8 +28,7 @@ def build_dashboard(entity: str, project: str, datasets: list[str]) -> Any:
     }
     columns = ["config:algorithm.value", "config:dataset.value"]
     columns += [
-        f"summary:{key}"
-        for key in ("total_regret.mean", "total_regret.stderr", "total_reward.mean", "seconds")
+        f"summary:{key}" for key in ("total_regret.mean", "total_regret.stderr", "total_reward.mean", "seconds")
     ]
     return workspaces.Workspace(
         entity=entity,

@@ -89,12 +89,8 @@ def describe(summary: dict[str, Any]) -> str:
         interval = "" if rate["low"] is None else f" (95% interval {rate['low']:.2%} to {rate['high']:.2%})"
         lines.append(f"  {'click rate':15}{rate['mean']:.2%}{interval}")
     if "expected_rate" in summary:
-        expected, random, oracle = (
-            summary[f"{name}_rate"]["mean"] for name in ("expected", "random", "oracle")
-        )
-        lines.append(
-            f"  {'true rate':15}{expected:.2%} (synthetic: random {random:.2%}, oracle {oracle:.2%})"
-        )
+        expected, random, oracle = (summary[f"{name}_rate"]["mean"] for name in ("expected", "random", "oracle"))
+        lines.append(f"  {'true rate':15}{expected:.2%} (synthetic: random {random:.2%}, oracle {oracle:.2%})")
     return "\n".join(lines)
 
 

@@ -28,9 +28,7 @@ class DecisionLog:
                     os.ftruncate(file.fileno(), file.tell() - written)
                     raise OSError("there is no room for another line")
         except OSError as error:
-            raise BanditError(
-                f"Cannot write the decision log {self.path}: {error.strerror or error}."
-            ) from error
+            raise BanditError(f"Cannot write the decision log {self.path}: {error.strerror or error}.") from error
 
 
 def _line(decision: Waiting, reward: float) -> dict[str, object]:

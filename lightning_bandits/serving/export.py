@@ -31,9 +31,7 @@ class _Program(nn.Module):
         self.graph_module, self.names = graph, names
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        return self.graph_module(
-            *([inputs[name] for name in self.names] if isinstance(inputs, dict) else [inputs])
-        )
+        return self.graph_module(*([inputs[name] for name in self.names] if isinstance(inputs, dict) else [inputs]))
 
 
 def export_posterior(
@@ -66,9 +64,7 @@ def export_posterior(
             program.example_inputs = None  # they are copies of a real user's row
             onnx = None
             if path.suffix == ".onnx":
-                onnx = torch.onnx.export(
-                    program, input_names=list(named), output_names=["mean", "std"], verbose=False
-                )
+                onnx = torch.onnx.export(program, input_names=list(named), output_names=["mean", "std"], verbose=False)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise BanditError(f"torch cannot export this model for any number of rows: {reason}") from error
@@ -83,9 +79,7 @@ def export_policy(path: Path, agent: Agent, problem: Problem) -> None:
     """A run's policy takes encoded rows of its table, a stream's candidates, or a user and item numbers."""
     explorer, network = agent.explorer, agent.network
     if not isinstance(explorer, PosteriorExplorer):
-        raise BanditError(
-            "Only a policy with a posterior, by the rule thompson or ucb, has deviations to export."
-        )
+        raise BanditError("Only a policy with a posterior, by the rule thompson or ucb, has deviations to export.")
     row = network.weights[0].new_zeros(1, problem.candidate_size or problem.context_size)
     if problem.candidate_size:
         export_posterior(path, explorer, network, row, lambda rows: Rounds(None, rows[None, None]))

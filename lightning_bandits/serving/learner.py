@@ -37,9 +37,7 @@ class Learner:
         choose_layers(self.network.layer_names, options.layers)
         refit = ServingRefit(self.network, options) if options.refit else None
         history = History(options.window or options.max_history)
-        self.agent = Agent(
-            self.network, Explorer(), refit, history, [options.seed], discount=options.discount
-        )
+        self.agent = Agent(self.network, Explorer(), refit, history, [options.seed], discount=options.discount)
         self.example: Inputs | None = None
         """One row of the first candidates."""
         self.layout = Layout(self.agent.device, self.network.head.weight.dtype)
@@ -121,9 +119,7 @@ class Learner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if unmatched := set(state["names"]) ^ set(self.model.state_dict()):
-            raise BanditError(
-                f"The saved model is not this one: only one has {', '.join(sorted(unmatched))}."
-            )
+            raise BanditError(f"The saved model is not this one: only one has {', '.join(sorted(unmatched))}.")
         if state["example"] is not None:
             self.accept(self.layout.read(state["example"])[0])
         self.agent.load_state_dict(state["agent"])

@@ -113,9 +113,7 @@ class PlugTS:
             return []
         layout = self._learner.layout  # if it is still open, the first request settles it for the others
         layout = layout.like(layout.read(requests[0])[0])
-        return self._decide(
-            [self._request(*parts, layout=layout) for parts in zip(requests, *extras, strict=True)]
-        )
+        return self._decide([self._request(*parts, layout=layout) for parts in zip(requests, *extras, strict=True)])
 
     @_exclusive
     def select_slate(
@@ -209,9 +207,7 @@ class PlugTS:
             raise BanditError(f"{path} is a policy from train.py. Open it with load_policy(path).")
         if model is None:
             raise BanditError(f"{path} holds weights but no code. Pass the model: PlugTS.load(path, model).")
-        if changed := sorted(
-            key for key in _FIXED & options.keys() if options[key] != content["options"][key]
-        ):
+        if changed := sorted(key for key in _FIXED & options.keys() if options[key] != content["options"][key]):
             raise BanditError(f"{', '.join(changed)} cannot change: the saved state depends on it.")
         kind = _VARIANTS[content["variant"]] if cls in _VARIANTS.values() else cls
         agent = kind(model, log=log, **content["options"] | options)
@@ -261,9 +257,7 @@ class PlugTS:
         decisions = []
         for place, (action, (chance, error)) in enumerate(zip(slate, chances, strict=True), 1):
             id, item = self._pending.next_id, names[action] if names else str(action)
-            waiting = Waiting(
-                id, time.time(), offered, item, chance, request.context, place if places > 1 else None
-            )
+            waiting = Waiting(id, time.time(), offered, item, chance, request.context, place if places > 1 else None)
             self._pending.add(waiting, request.inputs, action)
             mean, std = scores.mean.item(action), scores.std.item(action)
             decisions.append(Decision(id, action, item, chance, mean, std, error))

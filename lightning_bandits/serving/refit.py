@@ -21,7 +21,7 @@ class _GroupStep(GradientRefit):
     """One step on all the fresh examples and a batch drawn from the whole history."""
 
     def _batches(self, size: int, fresh: int) -> Iterator[Tensor]:
-        drawn = (self._random.uniform(self.schedule.batch_size) * size).long()
+        drawn = (self.random.uniform(self.schedule.batch_size) * size).long()
         yield torch.cat([torch.arange(size - fresh, size, device=drawn.device).unsqueeze(0), drawn], 1)
 
 
@@ -40,9 +40,7 @@ class ServingRefit(Refit):
         self._unfitted += len(fresh)
         if self._unfitted >= self._options.refit_every:
             self._follow_owner()
-            newest = torch.arange(
-                max(len(history) - self._unfitted, 0), len(history), device=fresh.reward.device
-            )
+            newest = torch.arange(max(len(history) - self._unfitted, 0), len(history), device=fresh.reward.device)
             self._solver.run(history, history.take(newest.unsqueeze(0)), team)
             restore(self._left, self.acting.weights)
             self._unfitted = 0
@@ -68,9 +66,7 @@ class ServingRefit(Refit):
 
     def _start_afresh(self) -> None:
         options = self._options
-        schedule = Schedule(
-            batch_size=options.refit_every, rate=options.refit_rate, decay_steps=None, average=None
-        )
+        schedule = Schedule(batch_size=options.refit_every, rate=options.refit_rate, decay_steps=None, average=None)
         self._solver = _GroupStep(self.acting, LOSSES[options.loss], options.lam, schedule, [options.seed])
         self._left = [weight.clone() for weight in self.acting.weights]
 

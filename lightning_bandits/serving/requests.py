@@ -44,9 +44,7 @@ class Layout:
 
     def read(self, candidates: Candidates) -> tuple[Inputs, int]:
         """Finite tensors in this layout, and their number of rows."""
-        given: Mapping[Any, Any] = (
-            candidates if isinstance(candidates, (dict, Mapping)) else {None: candidates}
-        )
+        given: Mapping[Any, Any] = candidates if isinstance(candidates, (dict, Mapping)) else {None: candidates}
         if given.keys() != self._rows.keys():
             if self._rows:
                 form = "one tensor" if None in self._rows else f"a dict of {', '.join(self._rows)}"
@@ -66,9 +64,7 @@ class Layout:
             counts.add(shape[0])
         if len(counts) != 1 or 0 in counts:
             shapes = ", ".join(str(tuple(values.shape)) for values in tensors.values())
-            raise BanditError(
-                f"Every input needs a row for each of at least one candidate, but got {shapes or {}}."
-            )
+            raise BanditError(f"Every input needs a row for each of at least one candidate, but got {shapes or {}}.")
         return tensors.get(None, tensors), counts.pop()
 
     def _convert(self, name: str | None, values: Any) -> Tensor:

@@ -146,9 +146,7 @@ def decimal_mark(columns: Iterable[pd.Series], default: str | None = None) -> st
     if lead_of_commas:
         return "," if lead_of_commas > 0 else "."
     if doubt and default is None:
-        raise BanditError(
-            f"{doubt} could have a decimal comma or a thousands comma. Set --data.decimal to ',' or '.'."
-        )
+        raise BanditError(f"{doubt} could have a decimal comma or a thousands comma. Set --data.decimal to ',' or '.'.")
     return default or "."
 
 
@@ -190,9 +188,7 @@ def _is_day_first(text: pd.Series) -> bool:
 
 
 def _seconds(dates: pd.Series) -> np.ndarray:
-    return (dates.dt.tz_localize(None).to_numpy("datetime64[us]") - np.datetime64(0, "s")) / np.timedelta64(
-        1, "s"
-    )
+    return (dates.dt.tz_localize(None).to_numpy("datetime64[us]") - np.datetime64(0, "s")) / np.timedelta64(1, "s")
 
 
 def _plain(column: pd.Series) -> pd.Series:
@@ -201,10 +197,5 @@ def _plain(column: pd.Series) -> pd.Series:
 
 def _bare_numbers(text: pd.Series) -> pd.Series:
     """Undo a spreadsheet's number formats: currency and per cent signs, and its ways to show a minus."""
-    text = (
-        text.str.normalize("NFKC")
-        .str.lower()
-        .str.replace("−", "-")
-        .str.replace(r" ?[$€£¥%] ?", "", regex=True)
-    )
+    text = text.str.normalize("NFKC").str.lower().str.replace("−", "-").str.replace(r" ?[$€£¥%] ?", "", regex=True)
     return text.str.replace(r"^\((\d.*)\)$", r"-\1", regex=True).str.replace(r"^(\d.*)-$", r"-\1", regex=True)

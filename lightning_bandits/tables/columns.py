@@ -50,9 +50,7 @@ def merge_spellings(text: pd.Series, notes: list[str]) -> pd.Series:
     spelling = {name: usual.setdefault(cells.spelling_key(name), name) for name in text.value_counts().index}
     if not (changed := [name for name in spelling if spelling[name] != name]):
         return text
-    notes.append(
-        f"In {text.name!r}, read {cells.listed(changed, 5)} as {cells.listed(map(spelling.get, changed), 5)}."
-    )
+    notes.append(f"In {text.name!r}, read {cells.listed(changed, 5)} as {cells.listed(map(spelling.get, changed), 5)}.")
     return text.map(spelling)
 
 
@@ -117,11 +115,7 @@ def _fits(values: np.ndarray, column: pd.Series, kind: str, notes: list[str]) ->
 def _counts_rows(numbers: np.ndarray, column: pd.Series) -> bool:
     """Whether these are row numbers or keys: whole, all different, and unnamed, in order or without gaps."""
     unnamed = str(column.name).startswith(UNNAMED)
-    if (
-        (len(numbers) <= _FEW and not unnamed)
-        or len(pd.unique(numbers)) < len(numbers)
-        or (numbers % 1).any()
-    ):
+    if (len(numbers) <= _FEW and not unnamed) or len(pd.unique(numbers)) < len(numbers) or (numbers % 1).any():
         return False
     return unnamed or bool((np.diff(numbers) > 0).all() or np.ptp(numbers) < 2 * len(numbers))
 

@@ -66,8 +66,7 @@ def _check_points(sample: list[str], path: Path) -> None:
     marked = [cell for cell in cells if re.fullmatch(r"-?\d+(\.\d{3})*[.,]\d+", cell)]
     if marked and all(re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cell) for cell in marked):
         raise BanditError(
-            f"{path}: {marked[0]!r} could have a decimal point or a thousands point. "
-            "Set --data.decimal to '.' or ','."
+            f"{path}: {marked[0]!r} could have a decimal point or a thousands point. Set --data.decimal to '.' or ','."
         )
 
 

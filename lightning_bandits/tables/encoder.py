@@ -72,9 +72,7 @@ class Column:
             outputs = [np.clip((filled - self.mean) / self.spread, -MOST_DEVIATIONS, MOST_DEVIATIONS)]
             if self.ranks:
                 # A uniform rank has variance 1/12; this gives it the weight of the standardised value.
-                outputs.append(
-                    np.where(missing, 0, np.interp(filled, self.knots, self.ranks) - 0.5) * 12**0.5
-                )
+                outputs.append(np.where(missing, 0, np.interp(filled, self.knots, self.ranks) - 0.5) * 12**0.5)
         return np.array(outputs + [missing] * self.has_missing, float).T
 
 
@@ -107,15 +105,11 @@ class Encoder:
         if constant.all():
             raise BanditError("Every column is constant, so there is nothing to learn from.")
         if constant.any():
-            notes.append(
-                f"Dropped as constant ({constant.sum():,}): {cells.listed(typed.columns[constant], 8)}."
-            )
+            notes.append(f"Dropped as constant ({constant.sum():,}): {cells.listed(typed.columns[constant], 8)}.")
         typed = typed.loc[:, ~constant]
         pixels = _shared_spreads(typed)
         if pixels:
-            notes.append(
-                f"Scaled {len(pixels):,} columns together, like pixels, because they share one range."
-            )
+            notes.append(f"Scaled {len(pixels):,} columns together, like pixels, because they share one range.")
         columns, centre, variance = [], [], 0.0
         for name, series in typed.items():
             column = _describe(series)
@@ -158,9 +152,7 @@ class Encoder:
     def _find_columns(self, frame: pd.DataFrame) -> list[tuple[Column, pd.Series]]:
         given = {str(name): column for name, column in frame.items()}
         if len(given) < frame.shape[1]:
-            raise BanditError(
-                f"Column names repeat: {cells.listed(frame.columns[frame.columns.duplicated()])}."
-            )
+            raise BanditError(f"Column names repeat: {cells.listed(frame.columns[frame.columns.duplicated()])}.")
         return [
             (column, given[column.name if column.name in given else cells.find_column(given, column.name)])
             for column in self.columns
@@ -175,9 +167,7 @@ class Encoder:
         try:
             return cls(**{**state, "columns": [Column(**column) for column in state["columns"]]})
         except (KeyError, TypeError) as error:
-            raise BanditError(
-                f"The saved preprocessing is damaged or from a later release: {error}."
-            ) from error
+            raise BanditError(f"The saved preprocessing is damaged or from a later release: {error}.") from error
 
 
 def _describe(column: pd.Series) -> Column:
@@ -192,9 +182,7 @@ def _fit_categories(column: Column, values: pd.Series, notes: list[str]) -> None
     column.categories = sorted(counts.index[:MOST_CATEGORIES])
     column.has_other = len(counts) > MOST_CATEGORIES
     if column.has_other:
-        notes.append(
-            f"{column.name!r} has {len(counts):,} categories; the commonest {MOST_CATEGORIES} are kept apart."
-        )
+        notes.append(f"{column.name!r} has {len(counts):,} categories; the commonest {MOST_CATEGORIES} are kept apart.")
 
 
 def _fit_numbers(column: Column, values: np.ndarray, shared_spread: float | None) -> None:

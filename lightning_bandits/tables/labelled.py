@@ -40,9 +40,7 @@ def read_labelled(path: Path, target: str | None = None, format: TableFormat = A
         raise BanditError(f"{path}: {error}") from error
 
 
-def label_frame(
-    frame: pd.DataFrame, target: str | None, format: TableFormat, notes: list[str]
-) -> LabelledTable:
+def label_frame(frame: pd.DataFrame, target: str | None, format: TableFormat, notes: list[str]) -> LabelledTable:
     """Split a frame into typed features and labels. `notes` are those of reading it."""
     notes = list(notes)
     target = _usual_target(frame, notes) if target is None else cells.find_column(frame.columns, target)
@@ -62,8 +60,7 @@ def _usual_target(frame: pd.DataFrame, notes: list[str]) -> str:
     usual = [name for name in frame.columns if cells.name_key(name) in _USUAL_TARGETS]
     if len(usual) != 1:
         raise BanditError(
-            "Name the column of classes with --data.target. "
-            f"The columns are {cells.listed(frame.columns, 30)}."
+            f"Name the column of classes with --data.target. The columns are {cells.listed(frame.columns, 30)}."
         )
     notes.append(f"The classes are in the column {usual[0]!r}. For another, set --data.target.")
     return str(usual[0])

@@ -21,9 +21,7 @@ _MOST_TITLE_ROWS = 30
 _NUMBER_OR_DATE = re.compile(r"[-+−$€£(]?[.,]?\d[-+\d.,:/ '%eETZ)]*")
 
 
-def find_layout(
-    sample: list[Row], format: TableFormat, path: Path, notes: list[str]
-) -> tuple[list[str], int]:
+def find_layout(sample: list[Row], format: TableFormat, path: Path, notes: list[str]) -> tuple[list[str], int]:
     """The names of the columns, and the position in `sample` of the first row of data."""
     rows = [[cell.strip() for cell in cells] for _, cells in sample]
     width = Counter(len(row) for row in reversed(rows)).most_common(1)[0][0]
@@ -43,14 +41,10 @@ def find_layout(
             "Set --data.header to true or false."
         )
     if not header:
-        notes.append(
-            f"No header, so the columns are column1 to column{width}. To undo that, set --data.header."
-        )
+        notes.append(f"No header, so the columns are column1 to column{width}. To undo that, set --data.header.")
         return [f"column{place + 1}" for place in range(width)], start
     if format.header is None and not any(map(_is_word, first)):
-        notes.append(
-            f"Took the numbers on line {sample[start][0]} as names. To undo that, set --data.header."
-        )
+        notes.append(f"Took the numbers on line {sample[start][0]} as names. To undo that, set --data.header.")
     if len(first) == width - 1 and columns and any(columns[-1]) and len(set(columns[0])) == len(body):
         first = ["", *first]  # R writes no cell at all above its row names.
     check_width(len(first), path)

@@ -63,9 +63,7 @@ def read_chunks(
     return _text_chunks(delimited.read_rows(path, format, notes), format, path, on_ragged, notes)
 
 
-def read_table(
-    path: Path, format: TableFormat = AUTOMATIC, *, notes: list[str] | None = None
-) -> pd.DataFrame:
+def read_table(path: Path, format: TableFormat = AUTOMATIC, *, notes: list[str] | None = None) -> pd.DataFrame:
     """The whole table, with cells and index as `read_chunks` gives them."""
     chunks, rows = [], 0
     for chunk in read_chunks(path, format, notes=notes):
@@ -79,9 +77,7 @@ def read_table(
 
 def check_size(rows: int, columns: int, subject: str) -> None:
     if rows * columns > limits.MAX_TABLE_CELLS:
-        raise BanditError(
-            f"{subject} has more than the limit of {limits.MAX_TABLE_CELLS:,} cells. Use fewer rows."
-        )
+        raise BanditError(f"{subject} has more than the limit of {limits.MAX_TABLE_CELLS:,} cells. Use fewer rows.")
 
 
 def _text_chunks(

@@ -85,9 +85,7 @@ def read_blocks(
             data = data.removeprefix(codecs.BOM_UTF8)
         # Any line after a block's first lies within one piece, and a piece is far below the limit.
         if not 0 <= data.find(b"\n") <= limits.MAX_LINE_BYTES:
-            raise BanditError(
-                f"{path}, line {line}: longer than the limit of {limits.MAX_LINE_BYTES:,} bytes."
-            )
+            raise BanditError(f"{path}, line {line}: longer than the limit of {limits.MAX_LINE_BYTES:,} bytes.")
         if not data.isascii():
             if guess is None:
                 guess = "utf-8" if _holds_utf8(data) else "cp1252"
@@ -140,9 +138,7 @@ def _recode(pieces: Iterable[bytes], encoding: str, path: Path) -> Iterator[byte
         for text in codecs.iterdecode(pieces, encoding):
             yield text.encode()
     except UnicodeError as error:
-        raise BanditError(
-            f"{path} is not text in {encoding}. Name its encoding with --data.encoding."
-        ) from error
+        raise BanditError(f"{path} is not text in {encoding}. Name its encoding with --data.encoding.") from error
 
 
 def _whole_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:

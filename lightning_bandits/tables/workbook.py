@@ -35,9 +35,7 @@ def read_rows(path: Path, format: TableFormat, notes: list[str]) -> Iterator[Row
         except BanditError:
             raise
         except Exception as error:  # openpyxl lets the errors of its zip, XML and number parsers through.
-            raise BanditError(
-                f"{path} is a zip archive, but not a readable .xlsx workbook: {error}"
-            ) from error
+            raise BanditError(f"{path} is a zip archive, but not a readable .xlsx workbook: {error}") from error
 
 
 def _values(sheet: Any) -> Iterator[tuple[Any, ...]]:

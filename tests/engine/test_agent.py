@@ -4,10 +4,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from lightning_bandits.agent import Agent
 from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.assembly import build_agent, build_network
 from lightning_bandits.environments.synthetic import SphereEnvironment, WheelEnvironment
+from lightning_bandits.environments.table import TableEnvironment
 from lightning_bandits.errors import BanditError
+from lightning_bandits.fast_agent import FastAgent
 from lightning_bandits.problem import Problem
 from lightning_bandits.types import Examples, Feedback, Rounds
 
@@ -58,15 +61,11 @@ def test_the_steps_are_those_of_torch_adam_with_a_running_average(anchor):
     for step in range(1, 61):
         optimizer.param_groups[0]["lr"] = 0.006 / (1 + step / 1000) ** 0.5
         optimizer.zero_grad()
-        output = (seen.rounds.candidates[0, :, 0] @ weights[0].T + weights[1]).relu() @ weights[
-            2
-        ].T + weights[3]
+        output = (seen.rounds.candidates[0, :, 0] @ weights[0].T + weights[1]).relu() @ weights[2].T + weights[3]
         penalty = sum((weight - start).square().sum() for weight, start in zip(weights, centre, strict=True))
         (((output[:, 0] - seen.reward[0]).square().sum() + 3.0 * penalty) / 2 / 20).backward()
         optimizer.step()
-        average = [
-            old.lerp(new.detach(), min(1, 30 / step)) for old, new in zip(average, weights, strict=True)
-        ]
+        average = [old.lerp(new.detach(), min(1, 30 / step)) for old, new in zip(average, weights, strict=True)]
     assert_close([weight[0] for weight in agent.network.weights], [weight.detach() for weight in weights])
     assert_close([weight[0] for weight in agent.acting.weights], average)
 
@@ -100,9 +99,7 @@ def test_draws_are_independent_with_the_stated_mean_and_variance():
     phi = with_one(x[0, 0])
     mean = phi @ torch.cat([weight.flatten() for weight in agent.acting.weights])
     std = (0.3 * phi @ (0.5 * torch.eye(4) + seen.T @ seen).inverse() @ phi.T).diag().sqrt()
-    draws = agent.explorer.scores(agent.acting, Rounds(candidates=x.expand(1, 100_000, 4, 3)), agent.random)[
-        0
-    ][0]
+    draws = agent.explorer.scores(agent.acting, Rounds(candidates=x.expand(1, 100_000, 4, 3)), agent.random)[0][0]
     standard = (draws - mean) / std
     assert standard.mean(0).abs().max() < 0.015
     assert (standard.T.cov() - torch.eye(4)).abs().max() < 0.02
@@ -205,3 +202,22 @@ def test_the_wheel_pays_what_it_should():
     assert (paid[:, 0] == 1.2).all() and (paid[~outside, 1:] == 1).all()
     assert torch.equal(paid[:, 1] == 50, outside & (x > 0).all(1))
     assert_close(wheel.respond(0, 5000, torch.zeros(1, 5000).long()).regret[0], 48.8 * outside.double())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"loss": "logistic"}, {"refit": {"steps": 2, "average": None}}, {"explorer": {"timing": "before"}}],
+)
+def test_the_fast_agent_is_the_general_one(settings):
+    """The general one is held to autograd and to closed forms by the other tests."""
+    random = torch.Generator().manual_seed(0)
+    rows = torch.randn(200, 5, generator=random, dtype=torch.float64)
+    table = TableEnvironment(rows, rows[:, :3].argmax(1), 3, [0, 1])
+    fast, parts = (make((0, 1), table.problem, nu=0.1, **settings)[0] for _ in range(2))
+    general = Agent(parts.network, parts.explorer, parts.refit, parts.history, [0, 1], parts.timing)
+    assert type(fast) is FastAgent
+    for delay in (1, 4, 1):
+        assert torch.equal(play(fast, table, 60, delay), play(general, table, 60, delay))
+    assert_close(fast.state_dict(), general.state_dict())
+    assert_close(fast.refit.latest_loss(), general.refit.latest_loss())
+    assert_close(fast.select(table.offer(0, 1)).std, general.select(table.offer(0, 1)).std)

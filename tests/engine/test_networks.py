@@ -155,9 +155,7 @@ def test_variance_is_that_of_the_autograd_gradient(name, last, form):
 def test_the_last_layers_features_are_its_input_and_a_one():
     network, offered, _, _ = make("blocks")
     weight, bias = network.weights[:2]
-    hidden = (
-        torch.einsum("sbd,skmd->sbkm", offered.context, weight.unflatten(1, (ARMS, -1))) + bias[:, None]
-    ).relu()
+    hidden = (torch.einsum("sbd,skmd->sbkm", offered.context, weight.unflatten(1, (ARMS, -1))) + bias[:, None]).relu()
     (factor,) = network.score(offered, ("output",))[1]
     assert_close(factor.dense(), torch.cat([hidden, torch.ones_like(hidden[..., :1])], 3))
 

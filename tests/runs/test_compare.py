@@ -38,9 +38,7 @@ def test_the_table_has_paired_differences_and_keeps_names_as_text(cli):
     cli("compare --config small.yaml")
     greedy, plugts = pd.read_csv("runs/small/table.csv").itertuples()
     alone = [
-        json.loads(
-            (cli.train(f"--rounds 80 --seeds 3 --data.holdout 60 {flags}") / "summary.json").read_text()
-        )
+        json.loads((cli.train(f"--rounds 80 --seeds 3 --data.holdout 60 {flags}") / "summary.json").read_text())
         for flags in ("--config greedy", "--network.hidden [16]")
     ]
     first, second = (pd.Series(summary["total_regret"]["per_seed"]) for summary in alone)
@@ -62,9 +60,7 @@ def test_a_failing_cell_loses_no_other_and_a_restart_plays_only_what_is_missing(
     played = []
     for name in ("run", "try_point"):
         real = getattr(comparison, name)
-        monkeypatch.setattr(
-            comparison, name, lambda s, *a, real=real, **k: played.append(s) or real(s, *a, **k)
-        )
+        monkeypatch.setattr(comparison, name, lambda s, *a, real=real, **k: played.append(s) or real(s, *a, **k))
     Path("own.csv").write_text("x,class\n" + "1,a\n2,b\n3,b\n" * 9)
     cli(flags)
     assert [str(settings.data.path) for settings in played] == ["own.csv"] * 4
@@ -76,9 +72,7 @@ def test_a_failing_cell_loses_no_other_and_a_restart_plays_only_what_is_missing(
 def test_tuning_has_its_own_seeds_and_rows(cli):
     settings = CompareSettings.read(load_config("small.yaml"))
     cell = plan_cells(settings)[1]
-    tuning, reported = (
-        cell.settings(None, changes) for changes in data_changes(cell, settings.tuning, load_data)
-    )
+    tuning, reported = (cell.settings(None, changes) for changes in data_changes(cell, settings.tuning, load_data))
     assert not set(tuning.seed_list) & set(reported.seed_list)
     rows = [{tuple(row) for row in load_data(run).features.tolist()} for run in (tuning, reported)]
     assert (len(rows[0]), len(rows[1]), rows[0] & rows[1]) == (60, 118, set())
@@ -88,9 +82,7 @@ def test_tuning_has_its_own_seeds_and_rows(cli):
 def test_replay_is_tuned_on_another_log(cli):
     flags = "compare --config replay/table4.yaml --data.events 4000 --data.partition 1500 --seeds 2"
     flags += " --tuning.seeds 1 --wandb.mode disabled --output_dir out"
-    flags += "".join(
-        f" --algorithms.{name} null" for name in ("MC-Dropout", "NeuralTS", "PlugTS-P", "PlugTS")
-    )
+    flags += "".join(f" --algorithms.{name} null" for name in ("MC-Dropout", "NeuralTS", "PlugTS-P", "PlugTS"))
     cli(flags)
     assert "Total clicks" in cli.out and "for the oracle" in cli.out and "regret" not in cli.out
     cli("synth-log --output log.txt --events 4000")
@@ -123,9 +115,6 @@ def test_the_r6b_preset_tunes_on_the_first_day_and_reports_the_rest(cli):
     flags = "--config replay/table6.yaml --config replay/r6b.yaml --data.dir yahoo --data.partition 2"
     settings = parse(CompareSettings, flags.split(), "")
     cell = plan_cells(settings)[0]
-    logs = [
-        load_data(cell.settings(None, changes)).log
-        for changes in data_changes(cell, settings.tuning, load_data)
-    ]
+    logs = [load_data(cell.settings(None, changes)).log for changes in data_changes(cell, settings.tuning, load_data)]
     days = [sorted(int(item.removeprefix("id-")) for item in log.items)[:-1] for log in logs]
     assert days == [[2], list(range(3, 17))]

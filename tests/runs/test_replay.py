@@ -64,12 +64,8 @@ def test_replay_is_algorithm_5_event_by_event(cli, partition, initial):
         width = data.log.read(rows.start, rows.stop).pools.shape[1]
         # The same standard normals as the run: a long partition has a stream for each 512 events.
         pieces = [(at, min(512, len(rows) - at)) for at in range(0, len(rows), 512)]
-        streams = [
-            agent.random.fork(start - initial + at) if len(rows) > 512 else agent.random for at, _ in pieces
-        ]
-        noise = torch.cat(
-            [stream.normal(size, width)[0] for stream, (_, size) in zip(streams, pieces, strict=True)]
-        )
+        streams = [agent.random.fork(start - initial + at) if len(rows) > 512 else agent.random for at, _ in pieces]
+        noise = torch.cat([stream.normal(size, width)[0] for stream, (_, size) in zip(streams, pieces, strict=True)])
         for row, draws in zip(rows, noise, strict=True):
             pool = torch.tensor(log.candidates[row][log.candidates[row] >= 0])
             mean, std = agent.explorer.posterior(
@@ -99,9 +95,7 @@ def test_replay_reports_clicks_and_never_regret(cli):
 
 def test_rejection_sampling_takes_the_bias_out_of_a_skewed_log(cli):
     own_log("log.csv", 30_000, [0.1, 0.1, 0.8], [0.1, 0.1, 0.7], cities=("Oslo", "Bern"))
-    folder = cli.replay(
-        "--data.path log.csv --data.partition 10000 --explorer.rule epsilon --explorer.epsilon 1"
-    )
+    folder = cli.replay("--data.path log.csv --data.partition 10000 --explorer.rule epsilon --explorer.epsilon 1")
     assert "rejection sampling" in cli.err
     summary = json.loads((folder / "summary.json").read_text())
     assert summary["click_rate"]["mean"] == pytest.approx(0.3, abs=0.03)  # plain replay gives 0.58
@@ -118,9 +112,7 @@ def test_logs_that_cannot_be_replayed_say_why(cli):
 def test_a_policy_scores_a_log_with_other_levels_and_items(cli):
     own_log("train.csv", 6000, [0.5, 0.5], [0.1, 0.5])
     policy_file = cli.replay("--data.path train.csv") / "policy.pt"
-    own_log(
-        "other.csv", 6000, [0.3, 0.3, 0.4], [0.1, 0.5, 0.0], seed=5, cities=("Rome", "Bern", "Oslo", "Rome")
-    )
+    own_log("other.csv", 6000, [0.3, 0.3, 0.4], [0.1, 0.5, 0.0], seed=5, cities=("Rome", "Bern", "Oslo", "Rome"))
     log = open_log("other.csv")
     events = log.read(0, len(log))
     chances = pd.DataFrame(load_policy(policy_file).probabilities_on(log, events))
@@ -149,9 +141,7 @@ def test_newton_finds_the_best_item_heads(loss):
     def objective(values):
         network.item_heads = torch.tensor(values).view_as(solved).requires_grad_()
         output = network.score(examples.rounds)[0].squeeze(2)
-        total = (
-            LOSSES[loss].value(output, examples.reward).sum() + 0.5 * network.item_heads.square().sum() / 2
-        )
+        total = LOSSES[loss].value(output, examples.reward).sum() + 0.5 * network.item_heads.square().sum() / 2
         return total.item(), torch.autograd.grad(total, network.item_heads)[0].flatten().numpy()
 
     best = minimize(objective, np.zeros(solved.numel()), jac=True, method="L-BFGS-B", tol=1e-14).x

@@ -30,9 +30,7 @@ def test_an_extended_run_is_the_longer_run(cli, flags):
 
 def test_a_finished_run_resumes_to_the_same_results(cli):
     first = cli.train()
-    assert (cli.train(f"--ckpt_path {first / LAST}") / "results.csv").read_text() == (
-        first / "results.csv"
-    ).read_text()
+    assert (cli.train(f"--ckpt_path {first / LAST}") / "results.csv").read_text() == (first / "results.csv").read_text()
 
 
 @pytest.mark.parametrize(
@@ -60,9 +58,7 @@ def test_files_that_are_not_good_checkpoints_are_refused_without_running_them(cl
     good = (folder / LAST).read_bytes()
     middle = len(good) // 2
     Path("cut").write_bytes(good[:middle])
-    Path("flipped").write_bytes(
-        good[:middle] + bytes(byte ^ 1 for byte in good[middle:][:300]) + good[middle + 300 :]
-    )
+    Path("flipped").write_bytes(good[:middle] + bytes(byte ^ 1 for byte in good[middle:][:300]) + good[middle + 300 :])
     Path("pickled").write_bytes(pickle.dumps(Trap()))
     torch.save({"format": 1, "kind": "checkpoint", "agent": Trap()}, "trapped")
     torch.save(torch.load(folder / LAST) | {"format": 2}, "newer")

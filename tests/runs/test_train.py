@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from pytorch_lightning import Trainer
+from pytorch_lightning import Callback, Trainer
 from sklearn.datasets import load_wine
 from torch.testing import assert_close
 
@@ -20,9 +20,7 @@ from lightning_bandits.tables.named import load_named
 
 ROOT = Path(__file__).parents[2]
 RUN_PRESETS = sorted(
-    path.relative_to(PRESETS).as_posix()
-    for path in PRESETS.rglob("*.yaml")
-    if "\nalgorithm:" in path.read_text()
+    path.relative_to(PRESETS).as_posix() for path in PRESETS.rglob("*.yaml") if "\nalgorithm:" in path.read_text()
 )
 
 
@@ -49,13 +47,14 @@ def test_the_default_run_learns_digits_and_leaves_a_whole_folder(cli):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("callbacks", [[], [Callback()]], ids=["direct hooks", "Lightning's whole loop"])
 @pytest.mark.parametrize("delay", [1, 7])
-def test_lightning_and_the_plain_loop_choose_the_same_actions(delay):
+def test_lightning_and_the_plain_loop_choose_the_same_actions(delay, callbacks):
     algorithm, seeds = Algorithm(nu=0.1), [4, 5]
     data = TableDataModule(load_named("wine"), rounds=150, delay=delay)
     module = BanditModule(algorithm, seeds)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    Trainer(accelerator="cpu", max_epochs=1, **quiet).fit(module, datamodule=data)
+    Trainer(accelerator="cpu", max_epochs=1, callbacks=list(callbacks), **quiet).fit(module, datamodule=data)
 
     environment, actions, regret = data.environment(seeds, "cpu", torch.float32), [], 0
     agent = build_agent(algorithm, build_network(algorithm, environment.problem, seeds), seeds)
@@ -104,9 +103,7 @@ def test_every_preset_runs_and_makes_no_tensor_without_a_device(cli, preset):
     from lightning_bandits.experiments.run import run
     from lightning_bandits.experiments.settings import RunSettings
 
-    small = (
-        "--data.events 4000 --data.partition 1100" if "replay" in preset else "--data.name iris --rounds 6"
-    )
+    small = "--data.events 4000 --data.partition 1100" if "replay" in preset else "--data.name iris --rounds 6"
     flags = f"--config {preset} --seeds 2 --wandb.mode disabled --trainer.accelerator cpu {small}"
     settings = parse(RunSettings, flags.split(), "train")
     data = load_data(settings)
@@ -171,9 +168,7 @@ def test_your_own_data_module_callback_and_explorer(cli, monkeypatch):
 def test_gradient_gap_is_the_norm_outside_the_last_layer(cli):
     cli("gradient-gap --data.name iris --widths [16] --rounds 1 --seeds 1")
     algorithm = Algorithm(network={"kind": "blocks", "hidden": [16], "start": "torch"})
-    environment = TableDataModule(load_named("iris"), preprocessing="paper").environment(
-        [0], "cpu", torch.float32
-    )
+    environment = TableDataModule(load_named("iris"), preprocessing="paper").environment([0], "cpu", torch.float32)
     network = build_network(algorithm, environment.problem, [0])
     first = [weight.requires_grad_() for weight in network.weights[:2]]
     outputs = network.score(environment.offer(0, 1))[0].flatten()
@@ -186,9 +181,7 @@ def test_gradient_gap_is_the_norm_outside_the_last_layer(cli):
 @pytest.mark.parametrize("preset", ["plugts", "neuralts", "mcdropout", "linucb", "paper/plugts", "replay"])
 def test_a_gpu_chooses_as_the_cpu_does(cli, preset):
     play = cli.replay if preset == "replay" else lambda flags: cli.train(f"--config {preset} {flags}")
-    on_cpu, on_gpu = (
-        results(play(f"--dtype float64 --trainer.accelerator {kind}")) for kind in ("cpu", "gpu")
-    )
+    on_cpu, on_gpu = (results(play(f"--dtype float64 --trainer.accelerator {kind}")) for kind in ("cpu", "gpu"))
     pd.testing.assert_frame_equal(on_cpu, on_gpu)
 
 
@@ -199,12 +192,8 @@ def test_no_round_reads_a_value_on_the_host(preset):
     from lightning_bandits.environments.table import TableEnvironment
     from lightning_bandits.experiments.settings import RunSettings
 
-    settings = RunSettings.read(
-        load_config(preset) | {"refit": load_config(preset).get("refit", {}) | {"steps": 1}}
-    )
-    environment = TableEnvironment(
-        torch.ones(9, 4, device="meta"), torch.ones(9, device="meta").long(), 3, [0, 1]
-    )
+    settings = RunSettings.read(load_config(preset) | {"refit": load_config(preset).get("refit", {}) | {"steps": 1}})
+    environment = TableEnvironment(torch.ones(9, 4, device="meta"), torch.ones(9, device="meta").long(), 3, [0, 1])
     agent = build_agent(settings, build_network(settings, environment.problem, [0, 1], "meta"), [0, 1])
     rounds = environment.offer(0, 1)
     action = agent.select(rounds).action

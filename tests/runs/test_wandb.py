@@ -73,14 +73,8 @@ def test_the_sweep_makes_a_valid_command_over_the_papers_grid():
 
 def test_the_dashboard_plots_what_is_logged(cli):
     workspace = build_dashboard("team", "project", ["statlog"])
-    plotted = {
-        key for section in workspace.sections for panel in section.panels for key in getattr(panel, "y", [])
-    }
-    assert (
-        {"regret/mean", "regret/low", "regret/high"}
-        <= plotted
-        <= {*KEYS.split(","), "reward/low", "reward/high"}
-    )
+    plotted = {key for section in workspace.sections for panel in section.panels for key in getattr(panel, "y", [])}
+    assert {"regret/mean", "regret/low", "regret/high"} <= plotted <= {*KEYS.split(","), "reward/low", "reward/high"}
     assert "statlog" in workspace._to_model().spec.model_dump_json()
     cli("dashboard --entity team")
     assert "Nothing was sent" in cli.out

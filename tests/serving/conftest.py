@@ -60,9 +60,7 @@ def exported():
     def exported(path):
         if path.suffix == ".pt2":
             return torch.export.load(path).module()
-        session = pytest.importorskip("onnxruntime").InferenceSession(
-            path, providers=["CPUExecutionProvider"]
-        )
+        session = pytest.importorskip("onnxruntime").InferenceSession(path, providers=["CPUExecutionProvider"])
 
         def run(inputs):
             named = inputs if isinstance(inputs, dict) else {"features": inputs}

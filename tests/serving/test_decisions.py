@@ -46,9 +46,7 @@ def test_ties_are_broken_evenly(nu):
 def test_a_batch_is_its_requests_in_turn_with_or_without_propensities(model, offer):
     requests, single = [offer(seed, 1 + seed % 7) for seed in range(20)], PlugTS(model, nu=1.0)
     batch = PlugTS(model, nu=1.0, propensities=False).select_batch(requests)
-    assert [(one.id, one.action) for one in map(single.select, requests)] == [
-        (one.id, one.action) for one in batch
-    ]
+    assert [(one.id, one.action) for one in map(single.select, requests)] == [(one.id, one.action) for one in batch]
     assert {decision.propensity for decision in batch} == {None}
 
 

@@ -98,9 +98,7 @@ def test_only_trainable_weights_change(make_model, offer, mode, layers):
     random_state = torch.get_rng_state()
 
     def changed():
-        return {
-            name.rpartition(".")[0] for name, now in model.state_dict().items() if not now.equal(before[name])
-        }
+        return {name.rpartition(".")[0] for name, now in model.state_dict().items() if not now.equal(before[name])}
 
     with mode():
         agent = PlugTSG(model, layers=layers, refit_every=4)
@@ -133,9 +131,7 @@ def test_a_refit_is_adam_on_the_loss_and_the_pull_towards_the_wrapped_weights():
     adam = torch.optim.Adam(twin.parameters(), 0.05, (0.9, 0.99))
     for count in range(1, 21):
         agent.observe(agent.select(row).id, 3.0)
-        pull = sum(
-            (now - first.detach()).square().sum() for now, first in zip(twin.parameters(), start, strict=True)
-        )
+        pull = sum((now - first.detach()).square().sum() for now, first in zip(twin.parameters(), start, strict=True))
         adam.zero_grad()
         ((twin(row) - 3).square().sum() / 2 + 5.0 * pull / (2 * count)).backward()
         adam.step()

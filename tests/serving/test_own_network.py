@@ -53,22 +53,14 @@ def own_networks(tmp_path, monkeypatch):
 
 
 def build(name, seeds, layers=1):
-    settings = Algorithm.read(
-        {"network": {"class_path": f"own_networks.{name}"}, "explorer": {"layers": layers}}
-    )
+    settings = Algorithm.read({"network": {"class_path": f"own_networks.{name}"}, "explorer": {"layers": layers}})
     return build_agent(settings, build_network(settings, PROBLEMS[name], seeds, dtype=torch.float64), seeds)
 
 
 def rounds_for(name, step, seeds):
-    rows = (
-        torch.randn(1, 2, 3, 4, generator=torch.Generator().manual_seed(step)).double().repeat(seeds, 1, 1, 1)
-    )
+    rows = torch.randn(1, 2, 3, 4, generator=torch.Generator().manual_seed(step)).double().repeat(seeds, 1, 1, 1)
     items = (torch.arange(3) + step).remainder(5).expand(seeds, 2, 3)
-    return (
-        Rounds(None, rows)
-        if name == "Stream"
-        else Rounds(rows[:, :, 0], None, items if name == "Log" else None)
-    )
+    return Rounds(None, rows) if name == "Stream" else Rounds(rows[:, :, 0], None, items if name == "Log" else None)
 
 
 @pytest.mark.parametrize("layers", [1, "all"])
@@ -139,18 +131,14 @@ def test_a_table_is_learned_and_its_policy_decides_on_raw_rows(exported, tmp_pat
         "--nu",
         "1",
     )
-    assert (
-        json.loads((tmp_path / "run/summary.json").read_text())["total_regret"]["mean"] < 50
-    )  # 125 at random
+    assert json.loads((tmp_path / "run/summary.json").read_text())["total_regret"]["mean"] < 50  # 125 at random
     with pytest.raises(BanditError, match="runs code"):
         load_policy("run/policy.pt")
     with pytest.raises(BanditError, match="load_policy"):
         PlugTS.load("run/policy.pt")
     policy = load_policy("run/policy.pt", allow_class_paths=True)
     decisions, chances = policy.select(table), policy.probabilities(table)
-    assert (
-        np.mean([one.item for one in decisions] == np.where(table.colour == "red", "cherry", "plum")) > 0.95
-    )
+    assert np.mean([one.item for one in decisions] == np.where(table.colour == "red", "cherry", "plum")) > 0.95
     assert [one.propensity for one in decisions] == [chances[one.id, one.action] for one in decisions]
     main(["export", "--policy", "run/policy.pt", "--output", "policy.pt2", "--allow_class_paths"])
     mean, std = exported(tmp_path / "policy.pt2")(policy.rounds(table[:1]).context[0])
@@ -161,9 +149,7 @@ def test_a_table_is_learned_and_its_policy_decides_on_raw_rows(exported, tmp_pat
 
 def test_a_logs_policy_decides_on_raw_users_as_it_does_on_the_log(exported, tmp_path):
     random = np.random.default_rng(0)
-    users = pd.DataFrame(
-        {"age": random.normal(40, 9, 600).round(1), "town": random.choice(["Ayr", "Ely"], 600)}
-    )
+    users = pd.DataFrame({"age": random.normal(40, 9, 600).round(1), "town": random.choice(["Ayr", "Ely"], 600)})
     shown = random.choice(["a", "b", "c"], 600)
     users.assign(item=shown, click=(shown == "b") * 1, propensity=1 / 3).to_csv("log.csv", index=False)
     train(

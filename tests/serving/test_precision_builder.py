@@ -38,9 +38,7 @@ class Endless:
 def fit(callbacks, loader=None, **options):
     owner, quiet = Owner(), {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     loader = loader or DataLoader(TensorDataset(ROWS, ROWS[:, :1]), 8, shuffle=True)
-    Trainer(accelerator="cpu", callbacks=callbacks, enable_model_summary=False, **quiet, **options).fit(
-        owner, loader
-    )
+    Trainer(accelerator="cpu", callbacks=callbacks, enable_model_summary=False, **quiet, **options).fit(owner, loader)
     return owner
 
 

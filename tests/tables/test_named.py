@@ -57,9 +57,7 @@ def site(monkeypatch):
 def test_bundled_sets_are_whole(name):
     table, bundle = load_named(name), getattr(datasets, f"load_{name}")()
     assert (table.features.to_numpy() == bundle.data).all()
-    assert [table.classes[label] for label in table.labels] == list(
-        map(str, bundle.target_names[bundle.target])
-    )
+    assert [table.classes[label] for label in table.labels] == list(map(str, bundle.target_names[bundle.target]))
 
 
 def test_a_download_keeps_the_order_of_categories_and_is_cached(site):

@@ -1,0 +1,1 @@
+"""Timings of the library beside plain baselines: `make bench`."""
