@@ -96,7 +96,7 @@ class Algorithm(Settings):
     """The name to report."""
     loss: Literal["squared", "logistic"] = "squared"
     """logistic is for rewards between 0 and 1; scores are then drawn on the logit."""
-    lam: Positive = Field(1.0, alias="lambda")
+    lam: Positive = Field(default=1.0, alias="lambda")
     """The prior precision, and the weight of the penalty towards w_1."""
     nu: NonNegative = 0.003
     """A score's variance is nu phi' M^-1 phi."""

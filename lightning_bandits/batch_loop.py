@@ -20,7 +20,7 @@ def adapt_loop(trainer: Trainer) -> None:
     # that this package does not use, so it is skipped unless someone else's code takes part.
     parts = trainer.lightning_module, trainer.datamodule, *trainer.callbacks  # type: ignore[attr-defined]
     ours = all(type(part).__module__.startswith("lightning_bandits.") for part in parts)
-    if ours and isinstance(trainer.profiler, PassThroughProfiler):
+    if ours and isinstance(trainer.profiler, PassThroughProfiler):  # type: ignore[attr-defined]
         loop.advance = lambda fetcher: _call_hooks_directly(trainer)
 
 

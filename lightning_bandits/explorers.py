@@ -36,13 +36,11 @@ class Explorer:
 
     def probabilities(self, network: Network, rounds: Rounds, random: Randomness) -> Tensor:
         """(S, B, K): how likely each candidate is to be played. Random scores are sampled 1,000 times."""
-        total, draws = 0.0, 0
-        while draws < 1000:
-            before = random.state_dict()
-            total, draws = total + _best(self.scores(network, rounds, random)[0], rounds.mask), draws + 1
-            if random.state_dict() == before:
-                break
-        assert isinstance(total, Tensor)
+        before = random.state_dict()
+        total = _best(self.scores(network, rounds, random)[0], rounds.mask)
+        draws = 1 if random.state_dict() == before else 1000
+        for _ in range(draws - 1):
+            total += _best(self.scores(network, rounds, random)[0], rounds.mask)
         return total / draws
 
     def state_dict(self) -> dict[str, Any]:

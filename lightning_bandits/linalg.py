@@ -14,10 +14,8 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """
     seeds, rounds, candidates, _ = inputs.shape
     rows, width = inputs.flatten(1, 2), weight.shape[1]
-    if rounds * candidates > width and width < 32:
-        result = torch.bmm(weight, rows.mT).mT
-    else:
-        result = torch.bmm(rows, weight.mT)
+    narrow = width < min(rounds * candidates, 32)
+    result = torch.bmm(weight, rows.mT).mT if narrow else torch.bmm(rows, weight.mT)
     if bias is not None:
         result += bias
     return result.view(seeds, rounds, candidates, width)

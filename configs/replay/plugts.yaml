@@ -3,7 +3,7 @@ algorithm: plugts
 seeds: 1
 loss: logistic
 lambda: 5
-nu: 0.3
+nu: 0.4
 data:
   kind: log
   partition: 80000
@@ -18,7 +18,7 @@ explorer:
 refit:
   batches: pass
   batch_size: 4096
-  rate: 0.002
+  rate: 0.005
   decay_steps: null
   average: null
   newton_steps: 2

@@ -15,7 +15,7 @@ datasets:
 tuning:
   rounds: 2000000
   seeds: 2
-  grid: {nu: [0.1, 0.3, 0.9]}
+  grid: {nu: [0.15, 0.4, 1]}
   grids:
     Greedy: {lambda: [2, 5, 12]}
     MC-Dropout: {explorer.dropout: [0.02, 0.1, 0.3]}

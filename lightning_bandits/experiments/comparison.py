@@ -63,7 +63,7 @@ def _launch(settings: CompareSettings) -> tuple[Fabric | None, Tree]:
     quiet_lightning()
     # The first rank to finish waits for the slowest one's cells, however long they take.
     strategy = DDPStrategy(process_group_backend="gloo", timeout=timedelta(days=30))
-    fabric = Fabric(options["accelerator"], strategy, options["devices"], options["num_nodes"])
+    fabric = Fabric(strategy=strategy, **{key: options[key] for key in ("accelerator", "devices", "num_nodes")})
     fabric.launch()
     devices = [fabric.device.index] if fabric.device.type == "cuda" else 1
     return fabric, given | {"enable_progress_bar": False, "devices": devices, "num_nodes": 1}
@@ -72,9 +72,9 @@ def _launch(settings: CompareSettings) -> tuple[Fabric | None, Tree]:
 class _CellRunner:
     def __init__(self, comparison: CompareSettings, folder: Path, trainer: Tree, wandb_mode: str) -> None:
         self.tuning, self.folder = comparison.tuning, folder
-        self.common = {"trainer": trainer, "wandb": {"mode": wandb_mode}}
+        self.common: Tree = {"trainer": trainer, "wandb": {"mode": wandb_mode}}
         if trainer.get("devices"):
-            self.common["threads"] = 1  # type: ignore[assignment]
+            self.common["threads"] = 1
         self._loaded: dict[str, BanditDataModule] = {}
         self._dataset = ""
 

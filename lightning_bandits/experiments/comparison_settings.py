@@ -115,7 +115,7 @@ def plan_cells(settings: CompareSettings) -> list[Cell]:
         if data is None or entry is None:
             continue
         own = {"extends": entry} if isinstance(entry, str) else dict(entry)
-        parents = own.pop("extends", [])
+        parents: Any = own.pop("extends", [])
         layers = [load_config(str(name)) for name in (parents if isinstance(parents, list) else [parents])]
         tree: Tree = {"wandb": {"group": f"{algorithm} on {dataset}", "tags": [settings.name]}}
         for layer in (*layers, own, data, shared, {"algorithm": algorithm}):

@@ -50,7 +50,7 @@ def _decisive(settings: RunSettings) -> dict[str, Any]:
 
 def _differences(defaults: dict[str, Any], saved: dict[str, Any], wanted: dict[str, Any]) -> Iterator[str]:
     for key, value in wanted.items():
-        old = saved.get(key, defaults.get(key))
+        old: Any = saved.get(key, defaults.get(key))
         if isinstance(value, dict) and key != "init_args":
             yield from (f"{key}.{change}" for change in _differences(defaults[key], old, value))
         elif old != value:

@@ -50,9 +50,8 @@ def run(
         logging.getLogger("lightning_bandits").setLevel(logging.ERROR)
     data = data or load_data(settings)
     module = prepare(settings, data, trainer)
-    checkpoint = module.resume_from = settings.ckpt_path and resuming.load_checkpoint(
-        settings.ckpt_path, settings, data
-    )
+    checkpoint = None if settings.ckpt_path is None else resuming.load_checkpoint(settings.ckpt_path, settings, data)
+    module.resume_from = checkpoint
     tracker = None
     if trainer.is_global_zero:
         mode = resolve_mode(settings.wandb.mode)

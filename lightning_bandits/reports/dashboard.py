@@ -14,7 +14,7 @@ def build_dashboard(entity: str, project: str, datasets: list[str]) -> Any:
         raise BanditError('The dashboard needs an extra: pip install ".[dashboard]" in the checkout.') from error
 
     def curve(title: str, name: str, band: bool = False) -> Any:
-        keys = [f"{name}/{part}" for part in ("mean", "low", "high")] if band else [name]
+        keys: list[Any] = [f"{name}/{part}" for part in ("mean", "low", "high")] if band else [name]
         return panels.LinePlot(title=title, x="round", y=keys, title_x="round")
 
     def section(name: str, *content: Any) -> Any:
@@ -44,7 +44,7 @@ def build_dashboard(entity: str, project: str, datasets: list[str]) -> Any:
             section("Diagnostics", *(curve(title, key) for title, key in diagnostics.items())),
         ],
         runset_settings=workspaces.RunsetSettings(
-            filters=[workspaces.Config("dataset").isin(datasets)] if datasets else [],
+            filters=f"Config('dataset') in {datasets!r}" if datasets else "",
             groupby=[workspaces.Config("dataset"), workspaces.Config("algorithm")],
             pinned_columns=columns,
         ),

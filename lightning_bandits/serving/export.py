@@ -110,7 +110,7 @@ def _check(path: Path, explorer: PosteriorExplorer, network: Network) -> None:
     if path.suffix not in (".pt2", ".onnx"):
         raise BanditError(f"{path} must end in .pt2, for a torch.export program, or in .onnx.")
     if path.suffix == ".onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
-        raise BanditError("ONNX needs an extra: pip install 'lightning-bandits[onnx]'.")
+        raise BanditError("ONNX needs an extra: pip install '.[onnx]' in the checkout.")
     if isinstance(network, ModuleNetwork):
         for name in set(explorer.layers) & set(network.gradients.names):
             if not network.gradients.is_factored(name):

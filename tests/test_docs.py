@@ -1,0 +1,67 @@
+"""The manual's snippets run, its commands parse and its links lead somewhere."""
+
+import re
+import shlex
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def blocks(page, languages):
+    return re.findall(rf"^```(?:{languages})\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if blocks(page, "python")])
+def test_snippets_run_in_an_empty_folder(name, tmp_path, monkeypatch):
+    import torch
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    # The README's five lines start from a model and candidates that the reader already has.
+    scope = {"model": torch.nn.Linear(3, 1), "candidates": torch.eye(3)} if name == "README.md" else {}
+    for snippet in blocks(PAGES[name], "python"):
+        exec(compile(snippet, name, "exec"), scope)
+
+
+class Parsed(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        match[1] or f"train {match[2]}"
+        for page in PAGES.values()
+        for block in blocks(page, "sh|bash")
+        for match in re.finditer(r"^lightning-bandits (.*)|train\.py (.*)", block, re.MULTILINE)
+    ],
+)
+def test_commands_have_real_flags_and_presets(line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.yaml").touch()
+    name, *flags = shlex.split(line, comments=True)
+    command = import_module(f"lightning_bandits.cli.{name.replace('-', '_')}")
+
+    def parse_and_stop(*arguments, real=command.parse, **options):
+        real(*arguments, **options)
+        raise Parsed
+
+    monkeypatch.setattr(command, "parse", parse_and_stop)
+    with pytest.raises(Parsed):
+        command.main(flags)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[name].read_text(encoding="utf-8")):
+        path = PAGES[name].parent / target if target else PAGES[name]
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
