@@ -42,7 +42,7 @@ def main() -> None:
     rows = []
     for name in ("statlog", "magic"):
         data = table_for(f"--data.name {name}")
-        best = min(SETTINGS, key=lambda options: play(data, options, TUNING_SEED)[0])  # noqa: B023
+        best = min(SETTINGS, key=lambda options: play(data, options, TUNING_SEED)[0])
         regrets, seconds = zip(*(play(data, best, seed) for seed in range(SEEDS)), strict=True)
         ours = train(f"--seeds {SEEDS} --wandb.mode disabled", data)
         rows.append([name, f"Vowpal Wabbit, `{best}`", f"{mean(regrets):,.0f}", f"{sum(seconds):.1f}"])

@@ -4,6 +4,7 @@ MAX_LINE_BYTES = 16 * 2**20
 MAX_COLUMNS = 100_000
 MAX_ARMS = 5_000
 MAX_CANDIDATES = 10_000
+MAX_FEATURES = 2_000  # of a user, or of an item, in a click log
 MAX_YAML_DEPTH = 32
 MAX_YAML_BYTES = 2**20
 

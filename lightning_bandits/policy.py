@@ -125,7 +125,7 @@ class Policy:
         _, agent, numbers = self._latest_log
         candidates = events.candidates
         rounds = Rounds(
-            torch.from_numpy(scaling.context(log.context_names, events.context)).to(self._dtype),
+            torch.from_numpy(scaling.context(log.context_names, events.context, log.sparse)).to(self._dtype),
             arms=torch.from_numpy(numbers[candidates]),
             mask=torch.from_numpy(candidates >= 0),
         ).map(lambda values: values.unsqueeze(0))

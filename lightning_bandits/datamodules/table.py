@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from pandas.util import hash_pandas_object
 
 from lightning_bandits.datamodules.base import BanditDataModule
 from lightning_bandits.environments.table import TableEnvironment
@@ -28,6 +29,9 @@ class TableDataModule(BanditDataModule):
         self.encoder = Encoder.fit(table.features, preprocessing)
         self.features = torch.from_numpy(self.encoder.transform(table.features))
         self.labels = torch.tensor(table.labels, device="cpu")
+        # Of the cells as they were read: their encoding may round differently on another machine.
+        cells = hash_pandas_object(table.features, index=False).to_numpy()
+        self._fingerprint = f"{hashlib.sha256(cells.tobytes() + table.labels.tobytes()).hexdigest()}/{preprocessing}"
         self.notes = list(dict.fromkeys([*table.notes, *self.encoder.notes]))
 
     def set_aside(self, rows: int, play_them: bool) -> None:
@@ -37,14 +41,13 @@ class TableDataModule(BanditDataModule):
         order = torch.randperm(len(self.labels), generator=generator(0, "holdout"), device="cpu")
         kept = order[:rows] if play_them else order[rows:]
         self.features, self.labels = self.features[kept], self.labels[kept]
+        self._fingerprint += f"/{'only' if play_them else 'without'} {rows}"
 
     def environment(self, seeds: Sequence[int], device: torch.device, dtype: torch.dtype) -> TableEnvironment:
         return TableEnvironment(self.features.to(device, dtype), self.labels.to(device), len(self.classes), seeds)
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(self.features.contiguous().numpy().data)
-        digest.update(self.labels.numpy().data)
-        return digest.hexdigest()
+        return self._fingerprint
 
     def policy_inputs(self) -> dict[str, Any]:
         return {"arms": self.classes, "encoder": self.encoder.state()}

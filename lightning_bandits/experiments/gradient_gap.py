@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_bandits.datamodules.base import BanditDataModule, Batch
 from lightning_bandits.experiments.run import prepare
 from lightning_bandits.experiments.settings import RunSettings
-from lightning_bandits.experiments.trainer import build_trainer, trainer_options
+from lightning_bandits.experiments.trainer import build_trainer, fit, trainer_options
 from lightning_bandits.features import choose_layers
 from lightning_bandits.module import BanditModule
 
@@ -34,5 +34,5 @@ def measure_gap(settings: RunSettings, data: BanditDataModule) -> Tensor:
     """(S,): g(m) over one run."""
     gap = GradientGap(settings.seeds)
     trainer = build_trainer(trainer_options(settings.trainer) | {"callbacks": [gap], "devices": 1})
-    trainer.fit(prepare(settings, data, trainer), datamodule=data)
+    fit(trainer, prepare(settings, data, trainer), data)
     return gap.largest.cpu()

@@ -11,13 +11,12 @@ from pytorch_lightning import Trainer
 
 from lightning_bandits.callbacks import Checkpointer, PosteriorCallback, Reporter
 from lightning_bandits.datamodules import BanditDataModule
-from lightning_bandits.distributed import explaining_lost_ranks
 from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments import resources, resuming
 from lightning_bandits.experiments.data import load_data
 from lightning_bandits.experiments.settings import RunSettings
 from lightning_bandits.experiments.tracking import WandbRun, resolve_mode
-from lightning_bandits.experiments.trainer import build_trainer, trainer_options
+from lightning_bandits.experiments.trainer import build_trainer, fit, trainer_options
 from lightning_bandits.files import claim_folder
 from lightning_bandits.module import BanditModule
 from lightning_bandits.reports import run_folder
@@ -76,8 +75,7 @@ def run(
     del checkpoint
     summary = None
     try:
-        with explaining_lost_ranks():
-            trainer.fit(module, datamodule=data)
+        fit(trainer, module, data)
         if folder is None or not trainer.is_global_zero:
             return None
         if checkpointer.stopped_by:

@@ -4,16 +4,18 @@ import copy
 import inspect
 import logging
 import os
+import signal
+import sys
 import warnings
 from typing import Any
 
 import torch
-from pytorch_lightning import Trainer
+from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.accelerators import AcceleratorRegistry
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
+from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from lightning_bandits.class_paths import search_working_folder
-from lightning_bandits.distributed import BanditDDP
+from lightning_bandits.distributed import BanditDDP, explaining_lost_ranks
 from lightning_bandits.errors import BanditError, suggestion
 
 _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -86,6 +88,14 @@ def build_trainer(options: dict[str, Any]) -> Trainer:
         return Trainer(**{"logger": False, "enable_model_summary": False} | options | ours)  # type: ignore[arg-type]
     except (TypeError, ValueError, MisconfigurationException) as error:
         raise BanditError(f"The Trainer refuses its options: {error}") from error
+
+
+def fit(trainer: Trainer, module: LightningModule, data: LightningDataModule) -> None:
+    try:
+        with explaining_lost_ranks():
+            trainer.fit(module, datamodule=data)
+    except SIGTERMException:
+        sys.exit(128 + signal.SIGTERM)  # Lightning would exit with 0, as if the run had finished
 
 
 def _typed(options: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments.comparison_settings import Cell, TuningSettings
 from lightning_bandits.experiments.run import prepare
 from lightning_bandits.experiments.settings import RunSettings
-from lightning_bandits.experiments.trainer import build_trainer, trainer_options
+from lightning_bandits.experiments.trainer import build_trainer, fit, trainer_options
 
 _log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def try_point(settings: RunSettings, load: Loader) -> float | None:
     trainer, data = build_trainer(trainer_options(settings.trainer)), load(settings)
     module = prepare(settings, data, trainer)
     try:
-        trainer.fit(module, datamodule=data)
+        fit(trainer, module, data)
     except BanditError as error:
         if not hasattr(module, "agent"):
             raise

@@ -197,6 +197,7 @@ class _EventWriter:
             "notes": reading.notes,
             "truth": reading.truth if same_items else None,
             "line_word": reading.line_word,
+            "sparse": reading.sparse,
         }
         self.columns.finish(origin | names | facts)
 

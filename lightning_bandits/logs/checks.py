@@ -11,7 +11,6 @@ from lightning_bandits.errors import BanditError
 from lightning_bandits.limits import MAX_CANDIDATES
 from lightning_bandits.logs.events import Batch
 
-MAX_FEATURES = 2_000
 """Of the context, and of an item, counting each level of a category."""
 LARGEST_NUMBER = 1e30
 """Leaves room to subtract and standardise in float32."""

@@ -66,3 +66,4 @@ class Reading:
     notes: list[str] = field(default_factory=list)
     truth: dict[str, Any] | None = None
     line_word: str = "line"
+    sparse: bool = False

@@ -28,6 +28,8 @@ class ClickLog:
         """(items, f) float32, not standardised. An unknown value is its column's mean."""
         self.uniform: bool | None = facts["uniform"]
         """Whether every candidate was equally likely to be shown; None if any propensity is unknown."""
+        self.sparse: bool = facts.get("sparse", False)
+        """Whether the format leaves out every feature that is 0, so that a log may lack one altogether."""
         self.smallest_propensity: float | None = facts["smallest_propensity"]
         self.most_candidates: int = facts["most_candidates"]
         self.reward_range: tuple[float, float] = tuple(facts["reward_range"])

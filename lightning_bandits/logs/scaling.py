@@ -16,8 +16,8 @@ class Columns:
     mean: list[float]
     scale: list[float]
 
-    def align(self, names: Sequence[str], values: np.ndarray) -> np.ndarray:
-        """Standardised columns in this order. A level that the other log never has is 0 there."""
+    def align(self, names: Sequence[str], values: np.ndarray, sparse: bool) -> np.ndarray:
+        """Standardised columns in this order. A level or a sparse feature that the other log lacks is 0."""
         if list(names) != self.names:
             positions = {name: position for position, name in enumerate(names)}
             columns = {name.partition("=")[0] for name in names}
@@ -26,7 +26,7 @@ class Columns:
                 column, is_level, _ = name.partition("=")
                 if name in positions:
                     aligned[:, position] = values[:, positions[name]]
-                elif not (is_level and column in columns):
+                elif not (sparse or (is_level and column in columns)):
                     raise BanditError(f"The policy was trained with the feature {column!r}, which is not here.")
             values = aligned
         if any(self.mean) or any(scale != 1 for scale in self.scale):
@@ -53,9 +53,9 @@ class LogScaling:
         user = Columns(log.context_names, centre.tolist(), spread.tolist())
         return cls(user, Columns(names, mean.tolist(), scale.tolist()))
 
-    def context(self, names: Sequence[str], values: np.ndarray) -> np.ndarray:
+    def context(self, names: Sequence[str], values: np.ndarray, sparse: bool = False) -> np.ndarray:
         """A log with no user features gets one constant, so that the network has an input."""
-        return self.user.align(names, values) if self.user.names else np.ones((len(values), 1), np.float32)
+        return self.user.align(names, values, sparse) if self.user.names else np.ones((len(values), 1), np.float32)
 
     def item_features(self, log: ClickLog) -> np.ndarray:
-        return self.item.align(log.item_feature_names, log.item_features)
+        return self.item.align(log.item_feature_names, log.item_features, log.sparse)

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_bandits.limits import MAX_CANDIDATES
+from lightning_bandits.limits import MAX_CANDIDATES, MAX_FEATURES
 from lightning_bandits.logs.checks import (
-    MAX_FEATURES,
     SMALLEST_PROPENSITY,
     BadLine,
     BadLines,
@@ -79,7 +78,7 @@ def read(paths: list[Path], format: LogFormat) -> Reading:
                 propensity=np.array(propensity),
             )
 
-    return Reading(batches(), list(context), [], list(described), item_features, notes + bad_lines.notes())
+    return Reading(batches(), list(context), [], list(described), item_features, notes + bad_lines.notes(), sparse=True)
 
 
 def _count(counts: Counter[str], examples: list[_Features]) -> None:

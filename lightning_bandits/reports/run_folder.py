@@ -48,7 +48,8 @@ def write_results(folder: Path, settings: RunSettings, module: BanditModule) -> 
         "algorithm": settings.algorithm,
         "data": data.name,
         "rounds": module.played,
-        "seeds": results.seeds,
+        "seed": results.seeds[0],
+        "seeds": len(results.seeds),
         "seconds": module.seconds,
         **results.summary(),
         "torch": version("torch"),
@@ -75,7 +76,7 @@ def read_curve(folder: Path) -> tuple[str, np.ndarray, np.ndarray]:
 
 
 def describe(summary: dict[str, Any]) -> str:
-    seeds, is_replay = len(summary["seeds"]), "click_rate" in summary
+    seeds, is_replay = summary["seeds"], "click_rate" in summary
     lines = [
         f"{summary['algorithm']} on {summary['data']}: {summary['rounds']:,} {'events' if is_replay else 'rounds'}, "
         f"{seeds} seed{'s' * (seeds > 1)}, {summary['seconds']:.1f} s"

@@ -28,8 +28,8 @@ def start(cli):
     """Start a command in a process group of its own, which does not outlive the test."""
     processes = []
 
-    def start(line, launcher=(sys.executable,)):
-        command = [*launcher, "-m", "lightning_bandits", *shlex.split(line)]
+    def start(line, program=("-m", "lightning_bandits")):
+        command = [sys.executable, *program, *shlex.split(line)]
         environment = os.environ | {"PYTHONPATH": str(ROOT)}
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         processes.append(subprocess.Popen(command, env=environment, start_new_session=True, **options))
@@ -104,8 +104,8 @@ def test_torchrun_shares_a_learner_over_delayed_groups(cli, start):
     command = f"{TABLE} --data.name digits --delay 600 --config neuralts.yaml --refit.batches pass"
     cli(f"{command} --output_dir alone")
     torchrun = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-    launcher = sys.executable, *torchrun.split(), "--local-addr", "127.0.0.1"
-    finish(start(f"{command} --share learner --output_dir run", launcher))
+    program = *torchrun.split(), "--local-addr", "127.0.0.1", "--", ROOT / "train.py"
+    finish(start(f"{command.removeprefix('train')} --share learner --output_dir run", program))
     assert_same_run("run", "alone")
 
 

@@ -146,3 +146,15 @@ def test_newton_finds_the_best_item_heads(loss):
 
     best = minimize(objective, np.zeros(solved.numel()), jac=True, method="L-BFGS-B", tol=1e-14).x
     assert_close(solved.flatten(), torch.tensor(best), atol=1e-5, rtol=0)
+
+
+def test_a_sparse_feature_that_another_log_lacks_is_zero_there(cli):
+    def write(name, words):
+        events = [f"shared |u {words[n % len(words)]}\n0:{-(n % 2)}:0.5 |a first\n|a second\n" for n in range(300)]
+        Path(name).write_text("\n".join(events))
+        return open_log(name)
+
+    logs = write("train.vw", ["young", "old"]), write("other.vw", ["old"])
+    policy = load_policy(cli.replay("--data.path train.vw --data.partition 100") / "policy.pt")
+    both, only_old = (policy.probabilities_on(log, log.read(0, 2)) for log in logs)
+    assert only_old[0] == pytest.approx(both[1]) and both[0] != pytest.approx(both[1], abs=1e-3)

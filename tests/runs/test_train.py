@@ -38,7 +38,7 @@ def test_the_default_run_learns_digits_and_leaves_a_whole_folder(cli):
     for name in ("config.yaml", "regret.png", "policy.pt", "checkpoints/last.ckpt"):
         assert (folder / name).stat().st_size > 0
     assert "played once" in cli.err and "1797/1797" in cli.err and "total regret" in cli.out
-    assert (told["format"], told["algorithm"], told["rounds"], told["seeds"]) == (1, "plugts", 1797, [0, 1])
+    assert (told["format"], told["algorithm"], told["rounds"], told["seeds"]) == (1, "plugts", 1797, 2)
     regret = results(folder).groupby("seed").regret.sum()
     expected = {"mean": regret.mean(), "stderr": pytest.approx(regret.sem()), "per_seed": regret.tolist()}
     assert told["total_regret"] == expected

@@ -1,0 +1,41 @@
+"""Files written by the first release. Every later one must open them, so never write them again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+
+from lightning_bandits import PlugTS, load_policy
+from lightning_bandits.logs.open import open_log
+
+FILES = Path(__file__).parent / "fixtures/format-1"
+EXPECTED = json.loads((FILES / "expected.json").read_text())
+
+
+def test_a_checkpoint_goes_on_as_the_undisturbed_run_did(cli):
+    shutil.copytree(FILES, ".", dirs_exist_ok=True)
+    cli("train --config config.yaml --ckpt_path last.ckpt --rounds 60")
+    assert pd.read_csv(cli.folder() / "results.csv").action.tolist() == EXPECTED["actions"]
+
+
+@pytest.mark.parametrize("kind", ["table", "log"])
+def test_a_policy_chooses_as_it_did(kind):
+    rows = pd.read_csv(FILES / "fruit.csv").head(3) if kind == "table" else pd.DataFrame(EXPECTED["users"])
+    chances = load_policy(FILES / f"{kind}-policy.pt").probabilities(rows)
+    torch.testing.assert_close(chances.float(), torch.tensor(EXPECTED[kind]), atol=1e-3, rtol=0)
+
+
+def test_a_wrapped_model_goes_on_with_its_pending_decision():
+    agent = PlugTS.load(FILES / "wrapped.pt", nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 1)))
+    assert agent.probabilities(torch.eye(3)).tolist() == pytest.approx(EXPECTED["wrapped"], abs=1e-3)
+    assert [agent.select(torch.eye(3)).action for _ in range(10)] == EXPECTED["next"]
+    agent.observe(10, 1.0)
+    assert agent.pending == 10
+
+
+def test_a_decision_log_reads():
+    assert open_log(FILES / "decisions.jsonl").read(0, 99).click.tolist() == [0, 1] * 5
