@@ -33,7 +33,8 @@ def refit(name: str, steps: int) -> list[str]:
     action = torch.randint(arms, (1, ROWS))
     examples = Examples(rounds.played(action), environment.respond(0, ROWS, action).reward)
     agent.history.append(examples)
-    assert rounds.context is not None and (solver := agent.refit) is not None
+    solver = agent.refit
+    assert rounds.context is not None and solver is not None
     contexts = block_contexts(rounds.context[0], action[0], arms)
     model = _mlp(contexts.shape[1], 1)
     ours, plain = in_turns(

@@ -39,10 +39,10 @@ def load_config(name: str, beside: Path = Path(), _chain: tuple[Path, ...] = ())
         path = PRESETS / name  # your own plugts.yaml may extend the preset of that name
     if path.resolve() in _chain or len(_chain) > MAX_YAML_DEPTH:
         raise BanditError(f"{path} extends itself.")
-    tree = parse_yaml(_read_text(path), str(path))
-    if not isinstance(tree, dict | None):
-        raise BanditError(f"{path} must hold `key: value` lines.")
-    tree = tree or {}
+    # Text that was copied from a web page has no-break spaces, which YAML does not take for spaces.
+    tree = parse_yaml(_read_text(path).replace("\N{NO-BREAK SPACE}", " "), str(path))
+    if not isinstance(tree, dict):
+        raise BanditError(f"{path} {'is empty, but ' if tree is None else ''}must hold `key: value` lines.")
     parents = tree.pop("extends", None) or []
     merged: Tree = {}
     for parent in parents if isinstance(parents, list) else [parents]:

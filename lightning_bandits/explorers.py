@@ -69,7 +69,8 @@ class PosteriorExplorer(Explorer):
         return mean, self.precision.variance(features).mul_(self.nu).sqrt_().expand_as(mean)
 
     def scores(self, network: Network, rounds: Rounds, random: Randomness) -> Scores:
-        mean, std = self.posterior(network, rounds)
+        with network.scoring():
+            mean, std = self.posterior(network, rounds)
         return mean + std if self.rule == "ucb" else mean.addcmul(std, random.normal(*mean.shape[1:])), std
 
     def update(self, network: Network, examples: Examples, team: Team = ALONE) -> None:

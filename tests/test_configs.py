@@ -19,7 +19,7 @@ def empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_values_are_read_by_their_settings_type(encoding):
-    text = "nu: 1e-3\r\nrounds: 1e4\r\nrefit: {solver: off, restart: off}\r\ndata: {target: 007, sheet: Café}\r\n"
+    text = "nu:\xa01e-3\r\nrounds: 1e4\r\nrefit: {solver: off, restart: off}\r\ndata: {target: 007, sheet: Café}\r\n"
     settings = read(text + "trainer: {devices: 2, benchmark: off, default_root_dir: '1e3'}", encoding=encoding)
     assert (settings.nu, settings.rounds, settings.refit.solver, settings.refit.restart) == (
         0.001,
@@ -53,6 +53,7 @@ def test_a_config_extends_the_preset_of_its_own_name():
         ("data: {separator: ab}", "data.separator must be one character"),
         ("refit:\n\trate: 1", "line 2: not valid YAML"),
         ("- nu", "key: value"),
+        ("", "is empty"),
         ("extends: run.yaml", "extends itself"),
         ("nu: " + "[" * 5000, "nested more than"),
         ("#" * 2**21, "larger than the limit"),

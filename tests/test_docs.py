@@ -44,7 +44,7 @@ class Parsed(Exception):
 )
 def test_commands_have_real_flags_and_presets(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("mine.yaml").touch()
+    Path("mine.yaml").write_text("nu: 1")
     name, *flags = shlex.split(line, comments=True)
     command = import_module(f"lightning_bandits.cli.{name.replace('-', '_')}")
 

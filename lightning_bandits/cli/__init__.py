@@ -1,5 +1,6 @@
 """The `lightning-bandits` command. Nothing heavy is imported until a subcommand is chosen."""
 
+import io
 import logging
 import sys
 from importlib import import_module
@@ -23,7 +24,7 @@ def main(argv: list[str] | None = None) -> None:
         print("usage: lightning-bandits COMMAND [--help]\n\nNeural contextual bandits, built around PlugTS.\n")
         print("\n".join(f"  {name:14}{purpose}" for name, purpose in COMMANDS.items()))
         return
-    _show_notices()
+    _set_up_output()
     try:
         if command not in COMMANDS:
             raise BanditError(
@@ -39,7 +40,9 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(130)
 
 
-def _show_notices() -> None:
+def _set_up_output() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal's encoding may lack ± or a label's letters
     logger = logging.getLogger("lightning_bandits")
     logger.handlers = [logging.StreamHandler()]
     logger.setLevel(logging.INFO)

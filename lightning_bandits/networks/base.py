@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Self
 
@@ -58,6 +59,10 @@ class Network(ABC):
     def repeated_gradient(self, examples: Examples, loss: Loss, scale: float) -> Callable[[], Gradient]:
         """`gradient` for many steps on the same examples, which a network may arrange beforehand."""
         return lambda: self.gradient(examples, loss, scale)
+
+    def scoring(self) -> AbstractContextManager[object]:
+        """The cheapest mode that `score` works in."""
+        return nullcontext()
 
     def tensors(self) -> list[Tensor]:
         """Everything to save, each with a leading seed axis."""

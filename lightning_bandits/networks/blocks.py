@@ -85,11 +85,7 @@ class _GroupedGradient:
             self.head_bias.copy_(last.bias[:, 0])
         torch.mul(last.weight[:, 0], self.network.gain, out=self.head)
         self.sums.zero_()
-        for x, columns, reward, hidden, weight, sums, head, head_bias, output, slopes in self.pieces:
-            torch.mm(x, weight, out=hidden).relu_()
-            torch.addmv(head_bias, hidden, head, out=output)
-            torch.sub(self.loss.expected_reward(output), reward, out=slopes)
-            sums.addmm_(columns * slopes, hidden.sign_(), alpha=self.scale)
+        self._sum_pieces()
         for_last = (self.sums * self.weight).sum((1, 2)).mul_(self.network.gain).unsqueeze(1)
         pulled = self.sums.mul_(self.head[:, None, None])
         for_first = pulled[:, :, :inputs].mT.flatten(1, 2).contiguous()
@@ -98,3 +94,11 @@ class _GroupedGradient:
             return [for_first, for_last], outputs
         for_last_bias = self.slopes.sum(1).mul_(self.scale).view(-1, 1, 1)
         return [for_first, pulled[:, :, inputs:].sum(1), for_last, for_last_bias], outputs
+
+    @torch.inference_mode()
+    def _sum_pieces(self) -> None:
+        for x, columns, reward, hidden, weight, sums, head, head_bias, output, slopes in self.pieces:
+            torch.mm(x, weight, out=hidden).relu_()
+            torch.addmv(head_bias, hidden, head, out=output)
+            torch.sub(self.loss.expected_reward(output), reward, out=slopes)
+            sums.addmm_(columns * slopes, hidden.sign_(), alpha=self.scale)

@@ -40,6 +40,9 @@ class MLP(Network):
         output, hidden = self._climb(self.layers[0].forward(inputs, rounds.arms), rounds.arms, dropout)
         return output, self._factors([inputs, *hidden], rounds.arms, layers)[0]
 
+    def scoring(self) -> torch.inference_mode:
+        return torch.inference_mode()
+
     def feature_shapes(self, layers: tuple[str, ...]) -> list[FactorShape]:
         return [shape for name in layers for shape in self.layers[self._depths[name]].feature_shapes()]
 
