@@ -35,8 +35,8 @@ class NetworkSettings(Settings):
 class ExplorerSettings(Settings):
     rule: Literal["thompson", "ucb", "greedy", "epsilon", "squarecb", "dropout"] = "thompson"
     """How a candidate is chosen."""
-    layers: Count | Literal["all"] | list[str] = 1
-    """Whose gradient is the feature map: the last N layers, all, or a list of names."""
+    layers: Annotated[Count | list[str] | str, Field(union_mode="left_to_right")] = 1
+    """Whose gradient is the feature map: the last N layers, all, a name or a list of names."""
     precision: Literal["auto", "full", "diagonal", "scalar"] = "auto"
     """The form of Z. auto is full up to 2^20 entries a seed, and diagonal above."""
     timing: Literal["after", "before", "rebuild"] = "after"

@@ -5,6 +5,7 @@ column called `off` or `007` keeps its name.
 """
 
 import codecs
+import os
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ _MAX_VALUES = 100_000  # after aliases are expanded
 
 def find_config(name: str, beside: Path = Path()) -> Path:
     """Look a config up as a path, then among the presets."""
-    for path in (beside / Path(name).expanduser(), PRESETS / name, PRESETS / f"{name}.yaml"):
+    for path in (beside / os.path.expanduser(name), PRESETS / name, PRESETS / f"{name}.yaml"):  # noqa: PTH111
         if path.is_file():
             return path
     presets = sorted(path.relative_to(PRESETS).as_posix() for path in PRESETS.rglob("*.yaml"))

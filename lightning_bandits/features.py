@@ -6,7 +6,6 @@ multiplied out only for a full precision matrix.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -63,7 +62,7 @@ class Factor:
         return (self.slopes.unsqueeze(4) * self.inputs.unsqueeze(3)).flatten(3)
 
 
-LayerChoice = int | Literal["all"] | Sequence[str]
+LayerChoice = int | str | Sequence[str]
 
 
 def choose_layers(names: Sequence[str], choice: LayerChoice) -> tuple[str, ...]:

@@ -87,6 +87,7 @@ class BanditModule(LightningModule):
         seeds, device = self.seeds[own], trainer.strategy.root_device
         self.stream = self.data.open(seeds, device, self.number_type)
         environment = self.stream.environment
+        self.results.unit_rewards = environment.problem.unit_rewards
         network = build_network(self.algorithm, environment.problem, seeds, device, self.number_type)
         history = History(environment.window or self.algorithm.refit.window, environment.window or self.stream.stop)
         self.agent = build_agent(self.algorithm, network, seeds, history, team)

@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+WEIGHT_COLUMNS = ("weight", "squared_weight", "weighted_reward")
+
 
 class Results:
     """(S, rows) columns for every seed of the run. A row is a round, or a partition in replay."""
 
     def __init__(self, seeds: Sequence[int]) -> None:
         self.seeds = list(seeds)
+        self.unit_rewards = True
         self._parts: list[dict[str, Tensor]] = []
 
     def append(self, columns: dict[str, Tensor]) -> None:
@@ -40,16 +43,27 @@ class Results:
         name = "regret" if "regret" in self.columns else "reward"
         return "clicks" if self.is_replay else name, self.columns[name].double().cumsum(1).numpy()
 
+    @np.errstate(invalid="ignore")
+    def click_rate(self, sums: dict[str, Tensor]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The weighted rate, and Wilson's 95% interval at the effective number of matches.
+
+        With no match the rate is NaN and the interval 0 to 1. Rewards that are not a share have no interval.
+        """
+        weight, squares, reward = (sums[name].numpy() for name in WEIGHT_COLUMNS)
+        rate, trials, z = reward / weight, np.nan_to_num(weight**2 / squares), 1.959964
+        share = np.nan_to_num(rate) if self.unit_rewards else np.nan
+        centre, half = trials * share + z**2 / 2, z * np.sqrt(trials * share * (1 - share) + z**2 / 4)
+        return rate, np.maximum((centre - half) / (trials + z**2), 0), (centre + half) / (trials + z**2)
+
     def summary(self) -> dict[str, Any]:
         totals = {name: values.sum(1, dtype=torch.float64) for name, values in self.columns.items()}
         summary = {f"total_{name}": spread(totals[name]) for name in ("regret", "reward") if name in totals}
         if self.is_replay:
-            clicks, matched, events = totals["reward"], totals["matched"], self.columns["events"]
             # The seeds replay one log, so pooling their matches would make the interval too narrow.
-            low, high = rate_interval(clicks.mean().numpy(), matched.mean().numpy())
-            interval = {"low": _finite(low), "high": _finite(high)}
-            summary["matched_events"] = spread(matched)
-            summary["click_rate"] = spread(clicks / matched.clamp(min=1)) | interval
+            _, low, high = self.click_rate({name: values.mean() for name, values in totals.items()})
+            per_seed, events = np.nan_to_num(self.click_rate(totals)[0]).tolist(), self.columns["events"]
+            summary["matched_events"] = spread(totals["matched"])
+            summary["click_rate"] = spread(per_seed) | {"low": _finite(low), "high": _finite(high)}
             for name in ("expected_rate", "oracle_rate", "random_rate"):
                 if name in totals:
                     summary[name] = spread((self.columns[name] * events).sum(1) / totals["events"])
@@ -61,14 +75,6 @@ def spread(per_seed: Tensor | Sequence[float]) -> dict[str, Any]:
     values = np.array(per_seed.tolist() if isinstance(per_seed, Tensor) else per_seed, float, ndmin=1)
     stderr = float(values.std(ddof=1) / math.sqrt(len(values))) if len(values) > 1 else None
     return {"mean": float(values.mean()), "stderr": stderr, "per_seed": values.tolist()}
-
-
-def rate_interval(clicks: np.ndarray, trials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Wilson's 95% interval: 0 to 1 with no trials, and NaN for rewards that are not a share."""
-    z = 1.959964
-    with np.errstate(invalid="ignore"):
-        half = z * np.sqrt(clicks * (trials - clicks) / np.maximum(trials, 1e-300) + z**2 / 4)
-    return (clicks + z**2 / 2 - half) / (trials + z**2), (clicks + z**2 / 2 + half) / (trials + z**2)
 
 
 def _finite(value: np.ndarray) -> float | None:

@@ -1,6 +1,5 @@
 # PlugTS under the paper's classification protocol, as its appendix states it.
 algorithm: paper-plugts
-seeds: 1
 lambda: 0.01
 nu: 0.001
 data:
@@ -12,7 +11,6 @@ network:
 explorer:
   rule: thompson
   layers: 1
-  precision: full
 refit:
   batches: full
   steps: 100

@@ -1,7 +1,7 @@
 # lightning-bandits gradient-gap --config paper/table3.yaml --data.dir DIR
 # Add --data.name statlog for the other set, and put --config paper/proof.yaml last for the other network.
 extends: plugts.yaml
-rounds: 100
+rounds: 50
 seeds: 4
 data:
   name: mushroom

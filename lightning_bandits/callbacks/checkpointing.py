@@ -35,7 +35,8 @@ class Checkpointer(Callback):
         self.at_end = at_end
         self.stopped_by: int | None = None
         """The signal that ended the run early."""
-        self._signal: int | None = None
+        self.signal: int | None = None
+        """The latest signal that this process got, even if the run ended by itself first."""
         self._handlers: dict[int, Any] = {}
 
     def on_train_start(self, trainer: Trainer, module: BanditModule) -> None:  # type: ignore[override]
@@ -49,7 +50,7 @@ class Checkpointer(Callback):
         due = self.rounds is not None and batch.crosses(self.rounds)
         if batch.crosses(_AGREE_EVERY) or trainer.world_size == 1:
             late = self.seconds is not None and time.monotonic() - self._saved[1] > self.seconds
-            signals, lateness = zip(*gather((self._signal, late), trainer), strict=True)
+            signals, lateness = zip(*gather((self.signal, late), trainer), strict=True)
             due |= lateness[0]
             if any(signals) and batch.stop < module.stream.stop:
                 self.stopped_by, trainer.should_stop = next(filter(None, signals)), True
@@ -73,9 +74,9 @@ class Checkpointer(Callback):
         self._saved = module.played, time.monotonic()
 
     def _note(self, number: int, frame: object) -> None:
-        if self._signal == number == signal.SIGINT:
+        if self.signal == number == signal.SIGINT:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
-        self._signal = number
+        self.signal = number
 
     def _restore_handlers(self) -> None:
         while self._handlers:

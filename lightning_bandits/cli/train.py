@@ -18,11 +18,11 @@ def main(argv: list[str]) -> None:
     outcome = run(settings)
     if outcome is None:
         return
-    if outcome.stopped_by:
+    if outcome.signal and not outcome.finished:
         flags = ["--config", str(outcome.folder / CONFIG), "--ckpt_path", str(outcome.folder / CHECKPOINT)]
         command = shlex.join([*_program(), *flags])
         print(f"Stopped after round {outcome.summary['rounds']:,}. To resume:\n  {command}", file=sys.stderr)
-        sys.exit(128 + outcome.stopped_by)
+        sys.exit(128 + outcome.signal)
     for line in [*describe(outcome.summary).split("\n"), f"Results are in {outcome.folder}"]:
         print(for_terminal(line))
 

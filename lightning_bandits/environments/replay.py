@@ -53,9 +53,9 @@ class ReplayEnvironment(Environment):
     def offer(self, start: int, stop: int) -> Rounds:
         events = self._events(start, stop)
         context = self._shared(self.scaling.context(self.log.context_names, events.context))
-        present = events.pools >= 0
-        mask = None if present.all() else self._shared(present[events.pool])
-        return Rounds(context, arms=self._shared(events.pools.clip(0)[events.pool]), mask=mask)
+        present, pool = events.pools >= 0, events.pool if len(events.pools) > 1 else events.pool[:1]
+        arms = self._shared(events.pools.clip(0)[pool]).expand(-1, len(events), -1)
+        return Rounds(context, arms=arms, mask=None if present.all() else self._shared(present[pool]))
 
     def respond(self, start: int, stop: int, action: Tensor) -> Feedback:
         events = self._events(start, stop)
@@ -73,8 +73,13 @@ class ReplayEnvironment(Environment):
         matched = feedback.kept.sum(1, keepdim=True)
         row = {"events": torch.full_like(matched, len(events)), "matched": matched}
         row["reward"] = feedback.reward.sum(1, keepdim=True, dtype=torch.float64)
+        # In a uniform log an event matches once in K, so a match stands for K events in the click rate.
+        sizes = (events.pools >= 0).sum(1)[events.pool]
+        weights = feedback.kept.double() * (self._shared(sizes) if self.log.uniform else 1)
+        terms = {"weight": weights, "squared_weight": weights.square(), "weighted_reward": weights * feedback.reward}
+        row |= {name: values.sum(1, keepdim=True) for name, values in terms.items()}
         if events.rates is not None:
-            rates, sizes = self._shared(events.rates), (events.pools >= 0).sum(1)[events.pool]
+            rates = self._shared(events.rates)
             row["expected_rate"] = rates.gather(2, action.unsqueeze(2)).double().mean(1)
             row["oracle_rate"] = torch.full_like(row["reward"], float(rates[0].amax(1).double().mean()))
             row["random_rate"] = torch.full_like(row["reward"], np.mean(rates[0].sum(1).cpu().numpy() / sizes))

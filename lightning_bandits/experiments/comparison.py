@@ -17,6 +17,7 @@ from lightning_bandits.distributed import explaining_lost_ranks
 from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments.comparison_settings import Cell, CompareSettings, plan_cells, slug
 from lightning_bandits.experiments.data import load_data
+from lightning_bandits.experiments.resuming import data_identity
 from lightning_bandits.experiments.run import run
 from lightning_bandits.experiments.settings import RunSettings
 from lightning_bandits.experiments.tracking import resolve_mode
@@ -101,10 +102,14 @@ class _CellRunner:
         else:
             checkpoint = folder / run_folder.CHECKPOINT
             settings = settings.model_copy(update={"ckpt_path": checkpoint if checkpoint.exists() else None})
-            outcome = run(settings, self._load(settings), folder, final_checkpoint=False)
+            data = self._load(settings)
+            outcome = run(settings, data, folder, final_checkpoint=False)
             assert outcome is not None
-            if outcome.stopped_by:
-                raise Stopped(outcome.stopped_by)
+            if outcome.signal:
+                raise Stopped(outcome.signal)
+            if outcome.summary["rounds"] < data.stream.stop:
+                (folder / run_folder.SUMMARY).unlink()
+                raise BanditError(f"A callback or a time limit ended it at round {outcome.summary['rounds']:,}.")
             _log.info(for_terminal(" ".join(run_folder.describe(outcome.summary).split())))
         return CellResult(cell.dataset, cell.algorithm, folder, {key: str(value) for key, value in point.items()})
 
@@ -136,5 +141,5 @@ class _CellRunner:
         """Tells runs apart, so that changed settings or data neither reuse a result nor overwrite it."""
         decisive = settings.model_dump(mode="json", exclude={*_BOOKKEEPING, "data"}, exclude_defaults=True)
         data = self._load(settings)
-        text = json.dumps([decisive, data.fingerprint(), data.delay], sort_keys=True)
+        text = json.dumps([decisive, data_identity(settings, data), data.delay], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:8]

@@ -5,20 +5,21 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from lightning_bandits.config_files import Tree, load_config, merge, nested
 from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments.settings import RunSettings, UserPath
 from lightning_bandits.settings import Count, Settings, Whole
 
-Grid = dict[str, Annotated[list[Any], Field(min_length=1)]]
+_NULL_IS_EMPTY = BeforeValidator(lambda value: {} if value is None else value)
+Grid = Annotated[dict[str, Annotated[list[Any], Field(min_length=1)]], _NULL_IS_EMPTY]
 
 
 class TuningSettings(Settings):
     grid: Grid = {}
-    """The values to try for each setting, such as {lambda: [1, 0.1], nu: [1e-3, 1e-4]}. Empty: no tuning."""
-    grids: dict[str, Grid] = {}
+    """The values to try for each setting, such as {lambda: [1, 0.1], nu: [1e-3, 1e-4]}. --tuning null: no tuning."""
+    grids: Annotated[dict[str, Grid], _NULL_IS_EMPTY] = {}
     """An algorithm's own grid, in place of the common one."""
     rounds: Count = 1000
     """Rounds of a tuning run."""
@@ -36,7 +37,7 @@ class CompareSettings(Settings):
     name: str = "comparison"
     """The title, and the default folder under runs/."""
     algorithms: Annotated[dict[str, str | Tree | None], Field(min_length=1)]
-    """By name: a config, or settings with an optional `extends` that names one. null drops an entry."""
+    """By name: a preset or a path from the working folder, or settings that may `extends` one. null drops an entry."""
     datasets: Annotated[dict[str, Tree | None], Field(min_length=1)]
     """By name: the settings that choose the data, as in {data: {name: statlog}}. null drops an entry."""
     baseline: str | None = None
@@ -61,11 +62,18 @@ class CompareSettings(Settings):
     output_dir: UserPath | None = None
     """The comparison's folder. Finished cells in it are kept."""
 
+    _no_tuning = field_validator("tuning", mode="before")(lambda value: {} if value is None else value)
+
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         for name in (*self.tuning.grids, *filter(None, [self.baseline])):
             if name not in self.algorithms:
                 raise ValueError(f"{name!r} is not among the algorithms: {', '.join(self.algorithms)}.")
+        for entries in (self.algorithms, self.datasets):
+            kept = {slug(name): name for name, entry in entries.items() if entry is not None}
+            for name, entry in entries.items():
+                if entry is None and slug(name) in kept:
+                    raise ValueError(f"There is no {name!r} to drop. Did you mean {kept[slug(name)]!r}?")
         tuning = self.tuning
         overlap = tuning.seed < self.seed + self.seeds and self.seed < tuning.seed + tuning.seeds
         if overlap and (tuning.grid or tuning.grids):

@@ -68,6 +68,10 @@ def _replay(settings: RunSettings) -> ReplayDataModule:
     options = settings.data
     if settings.delay != 1 or settings.refit.window is not None:
         raise BanditError("In replay, --data.partition is the delay and --data.initial is the window.")
+    if settings.refit.batches == "sample" and settings.refit.solver != "off":
+        raise BanditError("Replay trains on its whole window: set --refit.batches pass, as the replay presets do.")
+    if options.holdout or options.target:
+        raise BanditError("--data.holdout and --data.target are for tables. A log's clicks are in --data.click.")
     if options.name is not None:
         raise BanditError(f"Replay needs a click log from --data.path, not the data set {options.name!r}.")
     if (path := _path(options)) is None:

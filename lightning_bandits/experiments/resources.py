@@ -63,7 +63,9 @@ def check_memory(settings: RunSettings, stream: RoundStream, seeds: int, availab
             2 * rows * (size * (problem.context_size + problem.candidate_size + 1) + 8)
         ),
         "one batch (lower --refit.batch_size, --delay or --data.partition)": (
-            3 * size * (step_rows + scored) * width + batch * (size * problem.arms * problem.candidate_size + 64)
+            3 * size * (step_rows + scored) * width
+            + batch * (size * problem.arms * problem.candidate_size + 64)
+            + (batch * (9 * problem.arms + 8 * problem.context_size) // seeds if stream.environment.window else 0)
         ),
         "the results (lower --rounds)": 0 if stream.environment.window else 64 * stream.stop,
         "the order of the rows": 0 if stream.environment.window else 16 * (stream.environment.length or 0),

@@ -1,5 +1,6 @@
 """Deciding whether a checkpoint belongs to the run that wants to resume it."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,15 @@ _DECISIVE = {*Algorithm.model_fields, "seed", "seeds", "dtype"} - {"algorithm"}
 def identity(settings: RunSettings, data: BanditDataModule) -> dict[str, Any]:
     """Everything that decides a run's actions. The number of rounds and of devices does not."""
     return {
-        "data": data.fingerprint(),
+        "data": data_identity(settings, data),
         "settings": _decisive(settings) | {"delay or data.partition": data.delay},
     }
+
+
+def data_identity(settings: RunSettings, data: BanditDataModule) -> str:
+    """A data module of your own may not say what its arguments change, so they count too."""
+    arguments = settings.data.class_path and json.dumps(settings.data.init_args, sort_keys=True)
+    return data.fingerprint() + (arguments or "")
 
 
 def load_checkpoint(path: Path, settings: RunSettings, data: BanditDataModule) -> dict[str, Any]:

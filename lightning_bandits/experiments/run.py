@@ -29,8 +29,9 @@ _log = logging.getLogger(__name__)
 class Outcome:
     folder: Path
     summary: dict[str, Any]
-    stopped_by: int | None
-    """The signal that ended the run early, if one did."""
+    finished: bool
+    signal: int | None
+    """What stopped the run, or came too late to."""
 
 
 def run(
@@ -79,9 +80,9 @@ def run(
         if folder is None or not trainer.is_global_zero:
             return None
         if checkpointer.stopped_by:
-            return Outcome(folder, {"rounds": module.played}, checkpointer.stopped_by)
+            return Outcome(folder, {"rounds": module.played}, False, checkpointer.stopped_by)
         summary = run_folder.write_results(folder, settings, module)
-        return Outcome(folder, summary, None)
+        return Outcome(folder, summary, True, checkpointer.signal)
     finally:
         if tracker is not None:
             tracker.close(summary)
@@ -139,5 +140,7 @@ def _choose_folder(settings: RunSettings, data: BanditDataModule) -> Path:
         unfinished = not (own / run_folder.SUMMARY).exists()
         wanted = unfinished if settings.output_dir is None else settings.output_dir.resolve() == own.resolve()
         if wanted and (own / run_folder.CONFIG).exists():
+            if not unfinished:  # it is about to be: a folder with a summary counts as whole
+                (own / run_folder.SUMMARY).replace(own / f"earlier-{run_folder.SUMMARY}")
             return own
     return claim_folder(settings.output_dir, f"{settings.algorithm}-{data.name}")

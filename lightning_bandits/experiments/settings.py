@@ -1,5 +1,6 @@
 """Everything that `train` can be told."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,7 +11,7 @@ from lightning_bandits.limits import MAX_ARMS, MAX_COLUMNS
 from lightning_bandits.logs.options import LogFormat
 from lightning_bandits.settings import Arguments, Count, Settings, Whole
 
-UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
 
 
 class DataSettings(LogFormat):

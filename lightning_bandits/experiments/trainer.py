@@ -23,6 +23,8 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "min_epochs": ((0, 1), "a run goes through its rounds once; set --rounds"),
     "max_steps": ((-1,), "Lightning counts optimiser steps, not rounds; set --rounds"),
     "min_steps": ((), "Lightning counts optimiser steps, not rounds; set --rounds"),
+    "limit_train_batches": ((), "it would shorten the run behind its settings' back; set --rounds"),
+    "fast_dev_run": ((False,), "it would shorten the run behind its settings' back; set --rounds"),
     "precision": ((32, "32-true"), "the agent chooses its own number types; set --dtype"),
     "accumulate_grad_batches": ((1,), "it would change the refit; set --delay or --refit.batch_size"),
     "gradient_clip_val": ((0,), "it would not reach the agent's refit"),

@@ -24,7 +24,7 @@ def data_changes(cell: Cell, tuning: TuningSettings, load: Loader) -> tuple[Tree
     if isinstance(data, ReplayDataModule):
         other = merge({"data": {"log_seed": options.log_seed + tuning.seed}}, for_tuning)
         if cell.candidates and load(cell.settings(None, other)).fingerprint() == data.fingerprint():
-            raise BanditError("Tuning would use the reported log. Give another with --tuning.data.path.")
+            raise BanditError("Tuning would use the reported log. Give --tuning.data.path, or --tuning null.")
         return other, {}
     if isinstance(data, TableDataModule) and not tuning.data:
         spare = len(data.labels) - (data.rounds or 0) >= tuning.rounds

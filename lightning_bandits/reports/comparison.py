@@ -64,6 +64,8 @@ def _rows(results: list[CellResult], settings: CompareSettings, folder: Path) ->
                 difference = spread([own - other for own, other in pairs])
                 row |= {"difference": difference["mean"], "difference_stderr": difference["stderr"]}
             row |= {name: figure["mean"] for name, figure in summary.items() if name.endswith("_rate")}
+            if "click_rate" in row and summary["click_rate"]["low"] is None:
+                row["mean_reward"] = row.pop("click_rate")
             if measure == "regret":
                 row["exponent"] = growth_exponent(curves[result.algorithm])
             row |= {"rounds": summary["rounds"], "seconds": summary["seconds"]}

@@ -14,7 +14,7 @@ from lightning_bandits.files import replacing, write_json, write_text
 from lightning_bandits.module import BanditModule
 from lightning_bandits.policy import save_policy
 from lightning_bandits.reports.curves import plot_curves
-from lightning_bandits.results import Results, rate_interval
+from lightning_bandits.results import WEIGHT_COLUMNS, Results
 
 CONFIG, SUMMARY, RESULTS, POLICY = "config.yaml", "summary.json", "results.csv", "policy.pt"
 CHECKPOINT = Path("checkpoints", "last.ckpt")
@@ -87,8 +87,11 @@ def describe(summary: dict[str, Any]) -> str:
             lines.append(f"  {name:15}{plus_minus(summary[key])}")
     if is_replay:
         rate = summary["click_rate"]
-        interval = "" if rate["low"] is None else f" (95% interval {rate['low']:.2%} to {rate['high']:.2%})"
-        lines.append(f"  {'click rate':15}{rate['mean']:.2%}{interval}")
+        if rate["low"] is None:
+            lines.append(f"  {'mean reward':15}{rate['mean']:.4g}")
+        else:
+            interval = f"95% interval {rate['low']:.2%} to {rate['high']:.2%}"
+            lines.append(f"  {'click rate':15}{rate['mean']:.2%} ({interval})")
     if "expected_rate" in summary:
         expected, random, oracle = (summary[f"{name}_rate"]["mean"] for name in ("expected", "random", "oracle"))
         lines.append(f"  {'true rate':15}{expected:.2%} (synthetic: random {random:.2%}, oracle {oracle:.2%})")
@@ -107,9 +110,9 @@ def _write_table(path: Path, results: Results) -> None:
         name = "clicks" if name == "reward" and results.is_replay else name
         columns[name] = flat.astype(np.int8) if flat.dtype == bool else flat
     if results.is_replay:
-        clicks, matched = columns["clicks"], columns["matched"]
-        columns["click_rate"] = clicks / np.where(matched > 0, matched, np.nan)
-        columns["click_rate_low"], columns["click_rate_high"] = rate_interval(clicks, matched)
+        columns = {name: values for name, values in columns.items() if name not in WEIGHT_COLUMNS}
+        for suffix, values in zip(("", "_low", "_high"), results.click_rate(results.columns), strict=True):
+            columns[f"click_rate{suffix}"] = values.flatten()
     table = pa.table({name: pa.array(values, from_pandas=True) for name, values in columns.items()})
     with replacing(path) as scratch:
         pyarrow.csv.write_csv(table, scratch, pyarrow.csv.WriteOptions(quoting_header="none"))

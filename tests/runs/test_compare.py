@@ -1,4 +1,5 @@
 import json
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from lightning_bandits.cli.flags import parse
 from lightning_bandits.config_files import PRESETS, load_config
+from lightning_bandits.environments.table import TableEnvironment
 from lightning_bandits.experiments import comparison
 from lightning_bandits.experiments.comparison_settings import CompareSettings, plan_cells
 from lightning_bandits.experiments.data import load_data
@@ -39,7 +41,7 @@ def test_the_table_has_paired_differences_and_keeps_names_as_text(cli):
     greedy, plugts = pd.read_csv("runs/small/table.csv").itertuples()
     alone = [
         json.loads((cli.train(f"--rounds 80 --seeds 3 --data.holdout 60 {flags}") / "summary.json").read_text())
-        for flags in ("--config greedy", "--network.hidden [16]")
+        for flags in ("--config greedy", "--network.hidden [16] --nu 1e-3")
     ]
     first, second = (pd.Series(summary["total_regret"]["per_seed"]) for summary in alone)
     assert (greedy.mean, plugts.mean) == pytest.approx((first.mean(), second.mean()))
@@ -118,3 +120,30 @@ def test_the_r6b_preset_tunes_on_the_first_day_and_reports_the_rest(cli):
     logs = [load_data(cell.settings(None, changes)).log for changes in data_changes(cell, settings.tuning, load_data)]
     days = [sorted(int(item.removeprefix("id-")) for item in log.items)[:-1] for log in logs]
     assert days == [[2], list(range(3, 17))]
+
+
+def test_a_cell_is_reused_only_if_it_is_whole_and_on_the_same_data(cli, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    flags = "compare --config small.yaml --tuning null --data.class_path datamodules.MoonsDataModule"
+    budget = "[{class_path: callbacks.RegretBudget, init_args: {budget: 0}}]"
+    cli.refusal(cli, f"{flags} --trainer.callbacks '{budget}'")
+    means = []
+    for noise in (None, 5):
+        cli(flags + (f" --data.init_args.noise {noise}" if noise else ""))
+        table = pd.read_csv("runs/small/table.csv")
+        assert table.rounds.tolist() == [80, 80] and table.tuned.isna().all()
+        means.append(table["mean"][1])
+    assert means[1] > 1.5 * means[0]
+    assert "Did you mean 'wine'" in cli.refusal(cli, f"{flags} --datasets.Wine null")
+
+
+def test_a_signal_in_a_cells_last_round_still_stops_the_comparison(cli, monkeypatch):
+    def respond(self, start, stop, action, real=TableEnvironment.respond):
+        if stop == 80:
+            signal.raise_signal(signal.SIGTERM)
+        return real(self, start, stop, action)
+
+    monkeypatch.setattr(TableEnvironment, "respond", respond)
+    with pytest.raises(SystemExit, match="143"):
+        cli("compare --config small.yaml --tuning null")
+    assert len(list(Path("runs/small/cells").glob("*/summary.json"))) == 1

@@ -158,3 +158,21 @@ def test_a_sparse_feature_that_another_log_lacks_is_zero_there(cli):
     policy = load_policy(cli.replay("--data.path train.vw --data.partition 100") / "policy.pt")
     both, only_old = (policy.probabilities_on(log, log.read(0, 2)) for log in logs)
     assert only_old[0] == pytest.approx(both[1]) and both[0] != pytest.approx(both[1], abs=1e-3)
+
+
+def test_the_click_rate_is_not_that_of_the_small_pools(cli):
+    random = np.random.default_rng(0)
+    sizes = random.choice([2, 20], 30_000)
+    log = {"item": random.integers(sizes), "candidates": ["|".join(map(str, range(size))) for size in sizes]}
+    log |= {"propensity": 1 / sizes, "click": (random.random(30_000) < np.where(sizes == 2, 0.2, 0.02)).astype(int)}
+    pd.DataFrame(log).to_parquet("log.parquet")
+    folder = cli.replay("--data.path log.parquet --data.partition 10000 --data.initial 100", preset="uniform")
+    rate = json.loads((folder / "summary.json").read_text())["click_rate"]
+    assert rate["low"] < 0.11 < rate["high"] < 0.14  # unweighted, it is 0.18
+
+
+def test_rewards_that_are_not_clicks_get_no_binomial_interval(cli):
+    pd.DataFrame({"item": ["a", "b"] * 500, "propensity": 0.5, "reward": [0] * 100 + [3] * 900}).to_csv("log.csv")
+    folder = cli.replay("--data.path log.csv --data.partition 100 --loss squared")
+    assert "mean reward    3\n" in cli.out and "%" not in cli.out
+    assert pd.read_csv(folder / "results.csv").click_rate_low.isna().all()
