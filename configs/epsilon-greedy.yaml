@@ -3,4 +3,4 @@ extends: plugts.yaml
 algorithm: epsilon-greedy
 explorer:
   rule: epsilon
-  epsilon: 0.01
+  epsilon: 0.002
