@@ -154,7 +154,7 @@ class Policy:
             return Encoder.from_state(self.inputs["encoder"]).transform(frame)
         if "scaling" not in self.inputs:
             raise BanditError("This policy was trained on a synthetic stream, so it cannot read table rows.")
-        from lightning_bandits.serving.user_rows import user_features
+        from lightning_bandits.logs.user_rows import user_features
 
         scaling = self._scaling()
         return scaling.context(scaling.user.names, user_features(frame, scaling.user))

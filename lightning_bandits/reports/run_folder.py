@@ -111,8 +111,8 @@ def _write_table(path: Path, results: Results) -> None:
         columns[name] = flat.astype(np.int8) if flat.dtype == bool else flat
     if results.is_replay:
         columns = {name: values for name, values in columns.items() if name not in WEIGHT_COLUMNS}
-        for suffix, values in zip(("", "_low", "_high"), results.click_rate(results.columns), strict=True):
-            columns[f"click_rate{suffix}"] = values.flatten()
+        for suffix, rates in zip(("", "_low", "_high"), results.click_rate(results.columns), strict=True):
+            columns[f"click_rate{suffix}"] = rates.flatten()
     table = pa.table({name: pa.array(values, from_pandas=True) for name, values in columns.items()})
     with replacing(path) as scratch:
         pyarrow.csv.write_csv(table, scratch, pyarrow.csv.WriteOptions(quoting_header="none"))
