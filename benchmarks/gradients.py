@@ -40,6 +40,7 @@ def refit(name: str, steps: int) -> list[str]:
     ours, plain = in_turns(
         lambda: solver.run(agent.history, examples, agent.team),
         lambda: full_batch_refit(model, contexts, examples.reward[0], recipe),
+        turns=11,
     )
     return _row(f"A full-batch step on {ROWS:,} rows of {name}", ours, plain, steps)
 

@@ -65,7 +65,11 @@ class FastAgent(Agent):
     def fit(self, examples: Examples) -> None:
         if not self._takes(examples):
             return super().fit(examples)
-        self.history.append(examples)
+        context, arms = examples.rounds.context, examples.rounds.arms
+        assert context is not None and arms is not None
+        row = {"context": context.numpy(), "arms": arms.numpy(), "reward": examples.reward.numpy()}
+        if not self.history.append_one(row):
+            self.history.append(examples)
         for _ in range(self.refit.schedule.steps):
             self.refit.step(self._sample(self.history), len(self.history))
         return None

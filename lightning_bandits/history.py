@@ -20,6 +20,7 @@ class History:
         self._capacity = min(expected, window or expected)
         self._columns: dict[str, Tensor] = {}
         self._rows: dict[str, Tensor] = {}  # the same memory, with the seeds end to end
+        self._arrays: dict[str, np.ndarray] = {}
         self._oldest: Tensor | int = 0  # (S, 1) once the seeds' rings have turned by different amounts
 
     def __len__(self) -> int:
@@ -51,9 +52,19 @@ class History:
         }
         return Examples(Rounds.of(columns), columns["reward"])
 
+    def append_one(self, row: dict[str, np.ndarray]) -> bool:
+        """`append` for one round's (S, 1, ...) columns on a CPU. It declines if there is no room as it is."""
+        if not 0 < self.size < self._capacity:
+            return False
+        for name, rows in self.as_arrays()[0].items():
+            rows[self.size :: self._capacity] = row[name][:, 0]
+        self.size += 1
+        return True
+
     def as_arrays(self) -> tuple[dict[str, np.ndarray], int]:
         """NumPy views of a CPU history's columns with the seeds end to end, and how many rows each seed has."""
-        return {name: rows.numpy() for name, rows in self._rows.items()}, self._capacity
+        self._arrays = self._arrays or {name: rows.numpy() for name, rows in self._rows.items()}
+        return self._arrays, self._capacity
 
     def everything(self) -> Examples:
         """A view of all examples, in no particular order."""
@@ -79,6 +90,7 @@ class History:
             return
         if needed > self._capacity:
             self._capacity = min(max(needed, 2 * self._capacity), self.window or 2**62)
+        self._arrays = {}
         for name, values in like.items():
             grown = values.new_empty(values.shape[0], self._capacity, *values.shape[2:])
             if name in self._columns:

@@ -10,6 +10,8 @@ from lightning_bandits.problem import Problem
 from lightning_bandits.randomness import generator
 from lightning_bandits.types import Feedback, Rounds
 
+_LOOK_AHEAD = 64
+
 
 class TableEnvironment(Environment):
     """Each seed plays the rows once, in its own order."""
@@ -21,10 +23,21 @@ class TableEnvironment(Environment):
         orders = [torch.randperm(len(labels), generator=generator(seed, "rows"), device="cpu") for seed in seeds]
         self._order = torch.stack(orders).to(features.device)
         self._labels = labels[self._order]
+        self._ahead: dict[int, tuple[Tensor, Tensor]] = {}
 
     def offer(self, start: int, stop: int) -> Rounds:
-        return Rounds(torch.embedding(self._features, self._order.narrow(1, start, stop - start)))
+        return Rounds(self._rows(start, stop)[0])
 
     def respond(self, start: int, stop: int, action: Tensor) -> Feedback:
-        wrong = action != self._labels.narrow(1, start, stop - start)
+        wrong = action != self._rows(start, stop)[1]
         return Feedback((~wrong).to(self._features.dtype), regret=wrong)
+
+    def _rows(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        """The features and the labels. Single rounds are looked up many at a time, which saves calls."""
+        if stop - start > 1:
+            return self._features[self._order[:, start:stop]], self._labels[:, start:stop]
+        if start not in self._ahead:
+            rows = slice(start, start + _LOOK_AHEAD)
+            features = self._features[self._order[:, rows].T].unsqueeze(2)
+            self._ahead = dict(enumerate(zip(features, self._labels[:, rows].split(1, 1), strict=True), start))
+        return self._ahead[start]
