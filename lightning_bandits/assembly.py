@@ -1,7 +1,6 @@
 """Building an agent from an algorithm's settings."""
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
 from itertools import pairwise
 
 import torch
@@ -23,7 +22,7 @@ from lightning_bandits.networks.mlp import MLP
 from lightning_bandits.precision import make_precision
 from lightning_bandits.problem import Problem
 from lightning_bandits.refit.base import Refit
-from lightning_bandits.refit.gradient import GradientRefit, Schedule
+from lightning_bandits.refit.gradient import GradientRefit
 from lightning_bandits.refit.ridge import RidgeRefit
 from lightning_bandits.team import ALONE, Team
 
@@ -122,8 +121,5 @@ def _refit(settings: Algorithm, network: Network, lam: float, seeds: Sequence[in
     if settings.refit.solver == "ridge":
         assert isinstance(network, MLP)
         return RidgeRefit(network, lam)
-    schedule = Schedule(**{field.name: getattr(settings.refit, field.name) for field in fields(Schedule)})
-    if settings.refit.rate_over_width:
-        schedule = replace(schedule, rate=schedule.rate / network.width)
     dropout = settings.explorer.dropout if settings.explorer.rule == "dropout" else 0.0
-    return GradientRefit(network, LOSSES[settings.loss], lam, schedule, seeds, dropout)
+    return GradientRefit(network, LOSSES[settings.loss], lam, settings.refit, seeds, dropout)

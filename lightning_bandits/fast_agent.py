@@ -63,11 +63,8 @@ class FastAgent(Agent):
 
     @np.errstate(all="ignore")
     def fit(self, examples: Examples) -> None:
-        if not self._takes(examples):
+        if (row := self._single_round(examples)) is None:
             return super().fit(examples)
-        context, arms = examples.rounds.context, examples.rounds.arms
-        assert context is not None and arms is not None
-        row = {"context": context.numpy(), "arms": arms.numpy(), "reward": examples.reward.numpy()}
         if not self.history.append_one(row):
             self.history.append(examples)
         for _ in range(self.refit.schedule.steps):
@@ -76,14 +73,16 @@ class FastAgent(Agent):
 
     @np.errstate(all="ignore")
     def update_posterior(self, examples: Examples) -> None:
-        if not self._takes(examples):
+        if (row := self._single_round(examples)) is None:
             return super().update_posterior(examples)
-        context, arms = examples.rounds.context, examples.rounds.arms
-        assert context is not None and arms is not None
-        return self._posterior.add(context.numpy(), arms.tolist())
+        return self._posterior.add(row["context"], row["arms"].tolist())
 
-    def _takes(self, examples: Examples) -> bool:
-        return self._is_plain and len(examples) == 1 and examples.valid is None
+    def _single_round(self, examples: Examples) -> dict[str, np.ndarray] | None:
+        """The history's columns as arrays, or None for examples that need the general agent."""
+        context, arms = examples.rounds.context, examples.rounds.arms
+        if not self._is_plain or len(examples) != 1 or examples.valid is not None or context is None or arms is None:
+            return None
+        return {"context": context.numpy(), "arms": arms.numpy(), "reward": examples.reward.numpy()}
 
 
 class _Posterior:

@@ -1,12 +1,12 @@
 """Refits by gradient steps, from one step on a small sample to the paper's hundred on everything."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_bandits.algorithm import RefitSettings
 from lightning_bandits.history import History
 from lightning_bandits.losses import Loss
 from lightning_bandits.networks.base import Dropout, Gradient, Network
@@ -19,23 +19,6 @@ from lightning_bandits.team import Team
 from lightning_bandits.types import Examples
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """How the steps are taken. `RefitSettings` documents each field."""
-
-    batches: Literal["sample", "pass", "full"] = "sample"
-    steps: int = 1
-    batch_size: int = 64
-    optimizer: Literal["adam", "sgd"] = "adam"
-    rate: float = 0.01
-    decay_steps: int | None = 1000
-    average: float | None = 0.01
-    anchor: Literal["start", "zero"] = "start"
-    penalty: float = 1.0
-    restart: bool = False
-    newton_steps: int = 0
-
-
 class GradientRefit(Refit):
     """Descends the objective divided by the number of examples n: the penalty weighs lambda / n."""
 
@@ -44,7 +27,7 @@ class GradientRefit(Refit):
         network: Network,
         loss: Loss,
         lam: float,
-        schedule: Schedule,
+        schedule: RefitSettings,
         seeds: Sequence[int],
         dropout: float = 0.0,
     ) -> None:
@@ -125,7 +108,7 @@ class GradientRefit(Refit):
         schedule, weights = self.schedule, self.network.weights
         penalty = schedule.penalty * self.lam / examples
         self.steps_taken += 1
-        rate = schedule.rate
+        rate = schedule.rate / self.network.width if schedule.rate_over_width else schedule.rate
         if schedule.decay_steps is not None:
             rate /= (1 + self.steps_taken / schedule.decay_steps) ** 0.5
         # Subtracting first gives an untouched weight a gradient of exactly 0; Adam would amplify rounding.

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_bandits.algorithm import RefitSettings
 from lightning_bandits.history import History
 from lightning_bandits.losses import LOSSES
 from lightning_bandits.networks.module import ModuleNetwork
 from lightning_bandits.refit.base import Refit
-from lightning_bandits.refit.gradient import GradientRefit, Schedule
+from lightning_bandits.refit.gradient import GradientRefit
 from lightning_bandits.serving.options import Options
 from lightning_bandits.state import restore
 from lightning_bandits.team import Team
@@ -66,7 +67,9 @@ class ServingRefit(Refit):
 
     def _start_afresh(self) -> None:
         options = self._options
-        schedule = Schedule(batch_size=options.refit_every, rate=options.refit_rate, decay_steps=None, average=None)
+        schedule = RefitSettings(
+            batch_size=options.refit_every, rate=options.refit_rate, decay_steps=None, average=None
+        )
         self._solver = _GroupStep(self.acting, LOSSES[options.loss], options.lam, schedule, [options.seed])
         self._left = [weight.clone() for weight in self.acting.weights]
 
