@@ -39,3 +39,15 @@ def test_a_wrapped_model_goes_on_with_its_pending_decision():
 
 def test_a_decision_log_reads():
     assert open_log(FILES / "decisions.jsonl").read(0, 99).click.tolist() == [0, 1] * 5
+
+
+def test_a_replay_checkpoint_goes_on_as_the_undisturbed_run_did(cli):
+    shutil.copytree(FILES / "replay", ".", dirs_exist_ok=True)
+    cli("train --config config.yaml --ckpt_path last.ckpt --rounds 2400")
+    pd.testing.assert_frame_equal(pd.read_csv(cli.folder() / "results.csv"), pd.read_csv("undisturbed.csv"))
+
+
+def test_a_replay_config_repeats_its_run(cli):
+    shutil.copytree(FILES / "replay", ".", dirs_exist_ok=True)
+    cli("train --config config.yaml --rounds 2400")
+    pd.testing.assert_frame_equal(pd.read_csv(cli.folder() / "results.csv"), pd.read_csv("undisturbed.csv"))
