@@ -15,7 +15,7 @@ class Events:
     """Consecutive events of a `ClickLog`."""
 
     context: np.ndarray
-    """(N, d) float32, not standardised. A missing number is its column's mean."""
+    """(N, d) float32, not standardised unless `read` was asked to. A missing number is its column's mean."""
     pools: np.ndarray
     """(P, K) int64 item codes, padded with -1."""
     pool: np.ndarray

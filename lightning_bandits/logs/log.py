@@ -1,6 +1,6 @@
 """A parsed click log, read in ranges from its cache file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -8,6 +8,11 @@ from lightning_bandits.errors import BanditError
 from lightning_bandits.logs.columns import ColumnFile
 from lightning_bandits.logs.events import Events
 from lightning_bandits.logs.truth import Truth
+
+Standard = tuple[Sequence[float], Sequence[float]]
+"""Each context column's mean and scale."""
+
+_ROWS_AT_ONCE = 1024
 
 
 class ClickLog:
@@ -42,24 +47,23 @@ class ClickLog:
     def __len__(self) -> int:
         return self._columns.facts["events"]
 
-    def read(self, start: int, stop: int) -> Events:
-        """The events from `start` up to `stop`, or up to the end if that comes first."""
-        rows = slice(start, stop)
-        numbers = self._columns.read("numbers", rows)
-        count, split = numbers.shape
-        context = np.empty((count, len(self.context_names)), np.float32)
-        context[:, :split] = np.where(np.isnan(numbers), self.context_mean[:split], numbers)
-        flags = self._columns.read("flags", rows)
-        context[:, split:] = np.unpackbits(flags, axis=1, count=context.shape[1] - split)
+    def read(self, start: int, stop: int, standard: Standard | None = None) -> Events:
+        """The events from `start` up to `stop`, or up to the end if that comes first.
+
+        Standardising the context here costs nothing, and afterwards as much again as the reading.
+        """
+        rows, width = slice(start, stop), len(self.context_names)
+        numbers, flags = self._columns.read("numbers", rows), self._columns.read("flags", rows)
+        numbers = np.where(np.isnan(numbers), self.context_mean[: numbers.shape[1]], numbers)
         pools, pool = read_pools(self._columns, rows)
         return Events(
-            context=context,
+            context=_context(numbers, flags, width, standard),
             pools=pools,
             pool=pool,
             shown=self._columns.read("shown", rows).astype(np.int64),
             click=self._columns.read("click", rows),
             propensity=self._columns.read("propensity", rows),
-            rates=self._truth.click_rates(context, pools, pool) if self._truth else None,
+            rates=self._truth.click_rates(_context(numbers, flags, width, None), pools, pool) if self._truth else None,
         )
 
     def chunks(self, size: int) -> Iterator[Events]:
@@ -78,6 +82,26 @@ class ClickLog:
                 f"{self.where(index)}: the propensity is missing. Name its column with --data.propensity or,"
                 " only if every candidate was equally likely to be shown, pass --data.uniform true."
             )
+
+
+def _context(numbers: np.ndarray, flags: np.ndarray, width: int, standard: Standard | None) -> np.ndarray:
+    """The numbers, and then the packed flags. Each byte of those looks up its eight finished columns."""
+    (count, split), places = numbers.shape, flags.shape[1]
+    mean, scale = np.zeros(split + 8 * places, np.float32), np.ones(split + 8 * places, np.float32)
+    if standard is not None:
+        mean[:width], scale[:width] = standard
+    context = np.empty((count, width), np.float32)
+    context[:, :split] = (numbers - mean[:split]) * (1 / scale[:split])
+    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1)
+    table = ((bits - mean[split:].reshape(-1, 1, 8)) * (1 / scale[split:].reshape(-1, 1, 8))).reshape(-1, 8)
+    for start in range(0, count, _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        entries, target = flags[rows] + 256 * np.arange(places), context[rows, split:]
+        if width == 8 * places and not split:
+            table.take(entries, 0, target.reshape(len(target), places, 8), "clip")
+        else:
+            target[:] = table.take(entries, 0).reshape(len(target), 8 * places)[:, : width - split]
+    return context
 
 
 def read_pools(columns: ColumnFile, rows: slice | np.ndarray) -> tuple[np.ndarray, np.ndarray]:

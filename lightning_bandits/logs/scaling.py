@@ -1,12 +1,13 @@
 """Turning a log's features into a network's inputs, the way they were in the log it was trained on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from lightning_bandits.errors import BanditError
+from lightning_bandits.logs.events import Events
 from lightning_bandits.logs.log import ClickLog
 
 
@@ -56,6 +57,13 @@ class LogScaling:
     def context(self, names: Sequence[str], values: np.ndarray, sparse: bool = False) -> np.ndarray:
         """A log with no user features gets one constant, so that the network has an input."""
         return self.user.align(names, values, sparse) if self.user.names else np.ones((len(values), 1), np.float32)
+
+    def read(self, log: ClickLog, start: int, stop: int) -> Events:
+        """Events whose context is the network's input."""
+        if self.user.names and self.user.names == log.context_names:
+            return log.read(start, stop, (self.user.mean, self.user.scale))
+        events = log.read(start, stop)
+        return replace(events, context=self.context(log.context_names, events.context))
 
     def item_features(self, log: ClickLog) -> np.ndarray:
         return self.item.align(log.item_feature_names, log.item_features, log.sparse)
