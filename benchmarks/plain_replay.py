@@ -28,9 +28,9 @@ class ClickModel(nn.Module):
 class PlainReplay:
     def __init__(self, environment: ReplayEnvironment, recipe: Algorithm) -> None:
         self.environment, self.recipe, problem = environment, recipe, environment.problem
-        assert problem.item_features is not None and problem.context_components is not None
+        assert problem.item_features is not None and problem.correlation_components is not None
         self.model = ClickModel(problem.context_size, len(problem.item_features))
-        self.model.user.weight.data.copy_(problem.context_components[:6] / 6**0.5)
+        self.model.user.weight.data.copy_(problem.correlation_components[:6] / 6**0.5)
         self.model.last.bias.data.copy_(torch.tensor(problem.typical_reward).logit())
         self.start = [parameter.detach().clone() for parameter in self.model.parameters()]
         self.optimizer = torch.optim.Adam(self.model.parameters(), recipe.refit.rate, (0.9, 0.99))

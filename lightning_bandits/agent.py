@@ -1,7 +1,7 @@
 """The algorithm: choose, refit towards w_1, then update M at the new weights."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -54,12 +54,7 @@ class Agent:
         if count <= _ROUNDS_AT_ONCE:
             return self._choose(rounds, self.random)
         results = self._poison.new_zeros(2, len(self.seeds), count, dtype=torch.float64)
-        pieces = range(0, count, _ROUNDS_AT_ONCE)
-        for start in pieces[self.team.share()]:
-            part = slice(start, start + _ROUNDS_AT_ONCE)
-            chosen = self._choose(rounds[part], self.random.fork(first + start))
-            results[0, :, part] = chosen.action
-            results[1, :, part] = math.nan if chosen.std is None else chosen.std
+        self._choose_pieces(rounds, first, results)
         self.team.total(results)
         return Selection(results[0].long(), results[1])
 
@@ -117,6 +112,18 @@ class Agent:
         self.random.load_state_dict(state["random"])
         self.rounds_seen = state["rounds_seen"]
 
+    def _pieces(self, count: int, first: int) -> Iterator[tuple[slice, Randomness]]:
+        """This member's pieces of a batch that starts at round `first`, each with a stream of its own."""
+        for start in range(0, count, _ROUNDS_AT_ONCE)[self.team.share()]:
+            yield slice(start, start + _ROUNDS_AT_ONCE), self.random.fork(first + start)
+
+    def _choose_pieces(self, rounds: Rounds, first: int, results: Tensor) -> None:
+        """Write this member's actions and deviations into the (2, S, B) results."""
+        for part, random in self._pieces(len(rounds), first):
+            chosen = self._choose(rounds[part], random)
+            results[0, :, part] = chosen.action
+            results[1, :, part] = math.nan if chosen.std is None else chosen.std
+
     def _choose(self, rounds: Rounds, random: Randomness) -> Selection:
         scores, std = self.explorer.scores(self.acting, rounds, random)
         scores = self._finite(scores)
@@ -159,12 +166,11 @@ class Agent:
 
 def played_examples(rounds: Rounds, action: Tensor, feedback: Feedback) -> Examples:
     """What can be learned from a batch: the played candidates whose reward is known."""
-    played = rounds.played(action)
     if feedback.kept is None:
-        return Examples(played, feedback.reward)
+        return Examples(rounds.played(action), feedback.reward)
     # The one value that replay reads on the host, once per partition.
     most = int(feedback.kept.sum(1).max())
     order = feedback.kept.argsort(dim=1, descending=True, stable=True)[:, :most]
     seeds = torch.arange(len(order), device=order.device).unsqueeze(1)
-    kept = played.map(lambda values: values[seeds, order])
+    kept = rounds.map(lambda values: values[seeds, order]).played(action[seeds, order])
     return Examples(kept, feedback.reward[seeds, order], feedback.kept[seeds, order])

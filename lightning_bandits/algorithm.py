@@ -20,6 +20,9 @@ class NetworkSettings(Settings):
     start: Literal["neutral", "torch"] = "neutral"
     """neutral starts every candidate at the same expected reward, and a click log's user projection at the
     principal components of its initial set. torch is PyTorch's initialisation."""
+    components: Literal["covariance", "correlation"] = "covariance"
+    """Click logs: which principal components those are. correlation finds features that go together, where
+    covariance also favours those that are merely common."""
     embedding: Count = 6
     """Click logs: the size of the projected user and of an item's embedding."""
     item_heads: bool = False
@@ -37,8 +40,9 @@ class ExplorerSettings(Settings):
     """How a candidate is chosen."""
     layers: Annotated[Count | list[str] | str, Field(union_mode="left_to_right")] = 1
     """Whose gradient is the feature map: the last N layers, all, a name or a list of names."""
-    precision: Literal["auto", "full", "diagonal", "scalar"] = "auto"
-    """The form of Z. auto is full up to 2^20 entries a seed, and diagonal above."""
+    precision: Literal["auto", "full", "diagonal", "scalar", "counts"] = "auto"
+    """The form of Z. auto is full up to 2^20 entries a seed, and diagonal above. counts is scalar with
+    one number for each arm or item that has weights of its own."""
     timing: Literal["after", "before", "rebuild"] = "after"
     """Z takes in a round after the refit or before it, or is rebuilt from the history after each refit."""
     discount: Fraction = 1.0

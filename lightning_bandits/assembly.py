@@ -9,6 +9,8 @@ from lightning_bandits import explorers
 from lightning_bandits.agent import Agent
 from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.class_paths import instantiate
+from lightning_bandits.compiled.agent import CompiledAgent
+from lightning_bandits.compiled.refit import CompiledRefit
 from lightning_bandits.errors import BanditError
 from lightning_bandits.fast_agent import FastAgent, is_default_recipe
 from lightning_bandits.features import choose_layers
@@ -37,7 +39,11 @@ def build_agent(
     lam, nu = settings.lambda_and_nu(network.width)
     explorer, refit = _explorer(settings, network, lam, nu), _refit(settings, network, lam, seeds)
     history = History(settings.refit.window) if history is None else history
-    kind = FastAgent if is_default_recipe(network, explorer, refit, history) else Agent
+    kind: type[Agent] = Agent
+    if is_default_recipe(network, explorer, refit, history):
+        kind = FastAgent
+    elif _has_kernels(network):
+        kind = CompiledAgent
     return kind(network, explorer, refit, history, seeds, settings.explorer.timing, settings.explorer.discount, team)
 
 
@@ -84,9 +90,10 @@ def build_network(
         raise BanditError("The network for click logs needs a hidden layer; see the presets in replay/.")
     (items, features), size = problem.item_features.shape, options.embedding
     user, layers = make.default(problem.context_size, size), stack([2 * size + features, *hidden])
-    if options.start == "neutral" and problem.context_components is not None:
+    components = problem.context_components if options.components == "covariance" else problem.correlation_components
+    if options.start == "neutral" and components is not None:
         # Clicks are too few to find the kinds of user by themselves; the users' features already show them.
-        components = problem.context_components[:size]
+        components = components[:size]
         user.weight[:, : len(components)] = components.to(device) / size**0.5
     return EmbeddingMLP(
         user,
@@ -95,6 +102,10 @@ def build_network(
         problem.item_features.to(device, dtype),
         make.constant(0, items, size + 1) if options.item_heads else None,
     )
+
+
+def _has_kernels(network: Network) -> bool:
+    return type(network) is EmbeddingMLP and network.weights[0].is_cpu
 
 
 def _explorer(settings: Algorithm, network: Network, lam: float, nu: float) -> explorers.Explorer:
@@ -122,4 +133,5 @@ def _refit(settings: Algorithm, network: Network, lam: float, seeds: Sequence[in
         assert isinstance(network, MLP)
         return RidgeRefit(network, lam)
     dropout = settings.explorer.dropout if settings.explorer.rule == "dropout" else 0.0
-    return GradientRefit(network, LOSSES[settings.loss], lam, settings.refit, seeds, dropout)
+    kind = CompiledRefit if _has_kernels(network) else GradientRefit
+    return kind(network, LOSSES[settings.loss], lam, settings.refit, seeds, dropout)

@@ -44,13 +44,18 @@ class History:
 
     def take(self, age_order: Tensor) -> Examples:
         """The examples at (S, B) positions, where 0 is the oldest."""
-        turned = isinstance(self._oldest, Tensor) or self._oldest
-        index = flat_index((age_order + self._oldest) % self.size if turned else age_order, self._capacity)
+        index = self.positions(age_order).flatten()
         columns = {
             name: rows.index_select(0, index).view(*age_order.shape, *rows.shape[1:])
             for name, rows in self._rows.items()
         }
         return Examples(Rounds.of(columns), columns["reward"])
+
+    def positions(self, age_order: Tensor) -> Tensor:
+        """Where the examples at (S, B) positions lie in the columns of `as_arrays`."""
+        turned = isinstance(self._oldest, Tensor) or self._oldest
+        ring = (age_order + self._oldest) % self.size if turned else age_order
+        return flat_index(ring, self._capacity).view(age_order.shape)
 
     def append_one(self, row: dict[str, np.ndarray]) -> bool:
         """`append` for one round's (S, 1, ...) columns on a CPU. It declines if there is no room as it is."""

@@ -1,4 +1,4 @@
-"""The precision matrix M_t = lambda I + sum of phi phi', as a full matrix, a diagonal or a scalar.
+"""The precision matrix M_t = lambda I + sum of phi phi', as a full matrix, a diagonal, counts or a scalar.
 
 The paper's Z_t is M_t over the network's width. Every form is held in float64: in float32 a sum stops
 growing after 2^24 terms, and nearly collinear features lose the directions that matter.
@@ -16,7 +16,7 @@ from lightning_bandits.features import Factor, FactorShape
 from lightning_bandits.linalg import dot_each, flat_index, linear, outer_sum, take_rows
 from lightning_bandits.team import ALONE, Team
 
-Form = Literal["auto", "full", "diagonal", "scalar"]
+Form = Literal["auto", "full", "diagonal", "scalar", "counts"]
 
 FULL_LIMIT = 2**20
 """The most entries per seed for which `auto` means a full matrix."""
@@ -63,6 +63,42 @@ class ScalarPrecision(Precision):
 
     def tensors(self) -> list[Tensor]:
         return [self.value]
+
+
+class CountPrecision(Precision):
+    """PlugTS-P, block by block: an observation adds the identity only to the weights that it depends on.
+
+    Each arm or item with weights of its own thus has one number, lambda plus how often it was played.
+    """
+
+    def __init__(self, shapes: Sequence[FactorShape], lam: float, seeds: int, device: torch.device) -> None:
+        self.lam = lam
+        self.counts = [torch.full((seeds, s.blocks), lam, dtype=torch.float64, device=device) for s in shapes]
+
+    def variance(self, features: Sequence[Factor]) -> Tensor:
+        dtype, parts = _some_tensor(features).dtype, []
+        for factor, counts in zip(features, self.counts, strict=True):
+            own = counts.unsqueeze(1) if factor.index is None or factor.blocks == 1 else take_rows(counts, factor.index)
+            parts.append(factor.squared_norm() / own.to(dtype))
+        return sum(parts[1:], parts[0])
+
+    def update(self, features: Sequence[Factor], valid: Tensor | None = None, team: Team = ALONE) -> None:
+        played = self.counts[0].new_ones(_some_tensor(features).shape[:2]) if valid is None else valid.double()
+        totals = [
+            played.sum(1, keepdim=True)
+            if factor.index is None or factor.blocks == 1
+            else torch.zeros_like(counts).scatter_add_(1, factor.index.squeeze(2), played)
+            for factor, counts in zip(features, self.counts, strict=True)
+        ]
+        team.total(*totals)
+        torch._foreach_add_(self.counts, totals)
+
+    def discount(self, keep: float) -> None:
+        for counts in self.counts:
+            _shrink(counts, keep, self.lam)
+
+    def tensors(self) -> list[Tensor]:
+        return self.counts
 
 
 class DiagonalPrecision(Precision):
@@ -242,6 +278,8 @@ def entries(form: Form, shapes: Sequence[FactorShape]) -> int:
     """How many numbers one seed's matrix holds."""
     if form == "scalar":
         return 1
+    if form == "counts":
+        return sum(shape.blocks for shape in shapes)
     blocks, width = _full_layout([shape for shape in shapes if not shape.per_item])
     if form == "full" or (form == "auto" and blocks * width**2 <= FULL_LIMIT):
         return blocks * width**2 + sum(shape.size for shape in shapes if shape.per_item)
@@ -253,6 +291,8 @@ def make_precision(
 ) -> Precision:
     if form == "scalar":
         return ScalarPrecision(lam, seeds, device)
+    if form == "counts":
+        return CountPrecision(shapes, lam, seeds, device)
     shared = [shape for shape in shapes if not shape.per_item]
     if form == "auto" and (size := entries("full", shared)) > FULL_LIMIT:
         logging.getLogger(__name__).warning(

@@ -19,3 +19,5 @@ class Problem:
     """(items, f), for a click log only. f may be 0."""
     context_components: Tensor | None = None
     """(c, d): directions in which the context is known to vary, strongest first, each giving variance 1."""
+    correlation_components: Tensor | None = None
+    """The same, ranked as if every feature had the same variance."""

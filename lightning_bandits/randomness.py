@@ -80,8 +80,8 @@ class Randomness:
         if kind not in self._blocks:
             dtype, fill = _FILLS[kind]
             block = torch.empty(len(self.seeds), cursor[1], dtype=dtype, device="cpu")
-            for seed, row in zip(self.seeds, block, strict=True):
-                fill(row, generator(seed, f"{self.name}/{kind}/{cursor[0]}"))
+            for row, seed in enumerate(self.seeds):
+                fill(block[row], generator(seed, f"{self.name}/{kind}/{cursor[0]}"))
             self._blocks[kind] = block.to(self.device, non_blocking=True)
         start, cursor[2] = cursor[2], cursor[2] + count
         return start

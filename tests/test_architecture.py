@@ -10,7 +10,7 @@ LAYERS = [
     "errors limits files text settings config_files class_paths storage state randomness team linalg types problem",
     "features losses networks precision history propensities algorithm",
     "refit",
-    "explorers agent fast_agent assembly serving policy",
+    "explorers agent fast_agent compiled assembly serving policy",
     "tables logs environments evaluation results",
     "metrics distributed batch_loop datamodules module callbacks",
     "experiments reports cli __main__ __init__",
@@ -44,7 +44,7 @@ def test_a_layer_imports_only_from_those_above_it(part):
 @pytest.mark.parametrize(
     ("code", "unwanted"),
     [
-        ("from lightning_bandits import PlugTS", {"pytorch_lightning", "wandb", "pandas", "sklearn"}),
+        ("from lightning_bandits import PlugTS", {"pytorch_lightning", "wandb", "pandas", "sklearn", "numba"}),
         ("from lightning_bandits.cli import main; main(['--help'])", {"torch", "numpy", "pydantic"}),
     ],
 )

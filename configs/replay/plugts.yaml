@@ -11,6 +11,7 @@ network:
   embedding: 6
   hidden: [16, 8]
   item_heads: true
+  components: correlation
 explorer:
   rule: thompson
   layers: 1
@@ -18,7 +19,7 @@ explorer:
 refit:
   batches: pass
   batch_size: 4096
-  rate: 0.005
+  rate: 0.002
   decay_steps: null
   average: null
   newton_steps: 2

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_bandits.environments.base import Environment
+from lightning_bandits.environments.components import principal_components
 from lightning_bandits.errors import BanditError
 from lightning_bandits.logs.events import Events
 from lightning_bandits.logs.log import ClickLog
@@ -15,7 +16,6 @@ from lightning_bandits.problem import Problem
 from lightning_bandits.randomness import Randomness
 from lightning_bandits.types import Examples, Feedback, Rounds
 
-_COMPONENT_ROWS, _MOST_COMPONENTS = 20_000, 64
 _FEWEST_MATCHES = 100  # below this, thinning a log leaves nothing to judge a policy by
 
 
@@ -36,13 +36,15 @@ class ReplayEnvironment(Environment):
         self.length, self.window = len(log) - initial, initial
         self._latest: tuple[tuple[int, int], Events] | None = None
         first = self._events(-initial, 0)
+        of_covariance, of_correlations = principal_components(first.context)
         self.problem = Problem(
             log.most_candidates,
             context_size=max(len(log.context_names), 1),
             typical_reward=float(first.click.mean()),
             unit_rewards=log.reward_range[0] >= 0 and log.reward_range[1] <= 1,
             item_features=torch.from_numpy(scaling.item_features(log)),
-            context_components=_principal_components(scaling.context(log.context_names, first.context)),
+            context_components=of_covariance,
+            correlation_components=of_correlations,
         )
 
     def initial_examples(self) -> Examples:
@@ -52,10 +54,10 @@ class ReplayEnvironment(Environment):
 
     def offer(self, start: int, stop: int) -> Rounds:
         events = self._events(start, stop)
-        context = self._shared(self.scaling.context(self.log.context_names, events.context))
         present, pool = events.pools >= 0, events.pool if len(events.pools) > 1 else events.pool[:1]
-        arms = self._shared(events.pools.clip(0)[pool]).expand(-1, len(events), -1)
-        return Rounds(context, arms=arms, mask=None if present.all() else self._shared(present[pool]))
+        arms = self._shared(events.pools.clip(0).take(pool, 0)).expand(-1, len(events), -1)
+        mask = None if present.all() else self._shared(present.take(pool, 0))
+        return Rounds(self._shared(events.context), arms=arms, mask=mask)
 
     def respond(self, start: int, stop: int, action: Tensor) -> Feedback:
         events = self._events(start, stop)
@@ -87,23 +89,13 @@ class ReplayEnvironment(Environment):
 
     def _events(self, start: int, stop: int) -> Events:
         if self._latest is None or self._latest[0] != (start, stop):
-            self._latest = (start, stop), self.log.read(self.initial + start, self.initial + stop)
+            self._latest = (start, stop), self.scaling.read(self.log, self.initial + start, self.initial + stop)
         return self._latest[1]
 
     def _shared(self, values: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(values).to(self.random.device)
         tensor = tensor.to(self.dtype) if tensor.dtype == torch.float32 else tensor
         return tensor.expand(len(self.random.seeds), *tensor.shape)
-
-
-def _principal_components(context: np.ndarray) -> Tensor:
-    rows = context[:: max(1, len(context) // _COMPONENT_ROWS)].astype(np.float64)
-    variances, directions = np.linalg.eigh(rows.T @ rows / len(rows))
-    strong = np.flatnonzero(variances > 1e-6 * variances.max())[::-1][:_MOST_COMPONENTS]
-    components = (directions[:, strong] / np.sqrt(variances[strong])).T
-    # An eigenvector's sign is arbitrary, and must not depend on the LAPACK at hand.
-    largest = np.take_along_axis(components, np.abs(components).argmax(1, keepdims=True), 1)
-    return torch.from_numpy((components * np.sign(largest)).astype(np.float32))
 
 
 def check_replayable(log: ClickLog, initial: int) -> None:

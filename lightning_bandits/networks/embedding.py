@@ -90,6 +90,13 @@ class EmbeddingMLP(MLP):
         for_projection = self.user.backward(context, for_user, None)[0]
         return [*for_projection, _by_item(self.embedding, items, for_item), *gradients], output.squeeze(2)
 
+    def item_parts(self) -> Tensor:
+        """(S, items, width): what each item adds to the first layer's result, with the bias."""
+        seeds, items, size = self.embedding.shape
+        everything = torch.arange(items, device=self.embedding.device).expand(seeds, 1, -1)
+        first = self.layers[0]
+        return linear(self._describe(everything), first.weight[:, :, size:], first.bias).squeeze(1)
+
     def _first_layer(self, user: Tensor, items: Tensor) -> Tensor:
         """The user's part and the item's part are each computed once and added, not once per pair."""
         first, size = self.layers[0], user.shape[3]

@@ -13,7 +13,7 @@ from lightning_bandits.networks.base import Dropout, Gradient, Network
 from lightning_bandits.networks.embedding import EmbeddingMLP
 from lightning_bandits.randomness import Randomness
 from lightning_bandits.refit.base import Refit
-from lightning_bandits.refit.newton import solve_item_heads
+from lightning_bandits.refit.newton import HeadSums, head_sums, take_newton_steps
 from lightning_bandits.state import restore
 from lightning_bandits.team import Team
 from lightning_bandits.types import Examples
@@ -57,8 +57,8 @@ class GradientRefit(Refit):
             self.latest = output, reward
         if self.schedule.newton_steps:
             assert isinstance(self.acting, EmbeddingMLP)
-            share, lam = history.everything()[team.share()], self.schedule.penalty * self.lam
-            solve_item_heads(self.acting, share, self.loss, lam, self.schedule.newton_steps, team)
+            sums, lam = self._head_sums(history, team), self.schedule.penalty * self.lam
+            take_newton_steps(self.acting, sums, self.loss, lam, self.schedule.newton_steps, team)
 
     def latest_loss(self) -> Tensor | None:
         return self.latest and self.loss.value(*self.latest).mean(1)
@@ -87,6 +87,10 @@ class GradientRefit(Refit):
         for rows in self._batches(len(history), fresh):
             batch = history.take(rows if team.size == 1 else rows[:, team.share()])
             yield self.network.gradient(batch, self.loss, 1 / rows.shape[1], self._dropout), batch.reward
+
+    def _head_sums(self, history: History, team: Team) -> HeadSums:
+        assert isinstance(self.acting, EmbeddingMLP)
+        return head_sums(self.acting, history.everything()[team.share()], self.loss)
 
     def _batches(self, size: int, fresh: int) -> Iterator[Tensor]:
         """Each step's (S, B) positions in the history."""

@@ -171,7 +171,18 @@ def test_the_network_of_the_proof_starts_at_zero_with_the_stated_variances():
     assert last.var() == pytest.approx(2 / 400, rel=0.2)
 
 
-@pytest.mark.parametrize("form", ["full", "diagonal", "scalar"])
+def test_counts_grow_only_for_the_item_that_was_played():
+    network, offered, examples, _ = make("embedding")
+    precision = make_precision("counts", network.feature_shapes(("output",)), 0.7, len(SEEDS), "cpu")
+    precision.update(network.score(examples.rounds, ("output",))[1])
+    *_, weight, bias, heads = (jacobian.square().sum(3) for jacobian in by_autograd("embedding", network, offered)[1])
+    shown = (offered.arms.unsqueeze(3) == examples.rounds.arms.view(len(SEEDS), 1, 1, -1)).sum(3)
+    expected = (weight + bias) / (0.7 + len(examples)) + heads / (0.7 + shown.double())
+    assert shown.min() == 0 < shown.max()
+    assert_close(precision.variance(network.score(offered, ("output",))[1]), expected)
+
+
+@pytest.mark.parametrize("form", ["full", "diagonal", "scalar", "counts"])
 def test_events_that_share_a_pool_score_as_they_do_one_by_one(form):
     network, offered, examples, _ = make("embedding")
     offered.arms = offered.arms[:, :1].repeat(1, len(offered), 1)

@@ -11,7 +11,7 @@ from lightning_bandits.precision import DiagonalPrecision, FullPrecision, make_p
 
 
 @given(
-    form=st.sampled_from(["full", "diagonal", "scalar"]),
+    form=st.sampled_from(["full", "diagonal", "scalar", "counts"]),
     width=st.integers(1, 12),
     blocks=st.integers(1, 3),
     lam=st.floats(0.01, 10),
@@ -32,6 +32,8 @@ def test_any_updates_and_discounts_give_the_summed_matrix(form, width, blocks, l
             outer = phi[seed, row].T @ phi[seed, row]
             if form == "scalar":
                 matrix[seed] += identity
+            elif form == "counts":
+                matrix[seed, arms[seed, row, 0]] += identity
             else:
                 matrix[seed, arms[seed, row, 0]] += outer if form == "full" else outer * identity
     expected = torch.einsum("sbi,skij,sbj->sbk", phi[:, :, 0], matrix.inverse(), phi[:, :, 0])
