@@ -1,7 +1,5 @@
-# PlugTS-P on a click log. Rebuilt from the window, its variance does not shrink as items come and go.
+# PlugTS-P on a click log: no matrix, only a count for the shared weights and one for each item's own.
 extends: plugts.yaml
 algorithm: plugts-p
-nu: 500
 explorer:
-  precision: scalar
-  timing: rebuild
+  precision: counts

@@ -3,7 +3,7 @@ algorithm: plugts
 seeds: 1
 loss: logistic
 lambda: 5
-nu: 0.4
+nu: 0.6
 data:
   kind: log
   partition: 80000

@@ -9,14 +9,15 @@ algorithms:
   NeuralTS: replay/neuralts.yaml
   PlugTS: replay/plugts.yaml
   PlugTS-P: replay/plugts-p.yaml
+  PlugTS-P, one number: replay/plugts-p-scalar.yaml
 datasets:
-  Click log: {data: {kind: log, events: 2080000}}
-# Every algorithm gets three trials of the setting that matters most to it.
+  Click log: {data: {kind: log, events: 6080000}}
+# Those that draw scores get three values of nu. The others have no such setting, and get more trials instead.
 tuning:
-  rounds: 2000000
+  rounds: 6000000
   seeds: 2
-  grid: {nu: [0.15, 0.4, 1]}
+  grid: {nu: [0.3, 0.6, 1.2]}
   grids:
-    Greedy: {lambda: [2, 5, 12]}
-    MC-Dropout: {explorer.dropout: [0.02, 0.1, 0.3]}
-    PlugTS-P: {nu: [150, 500, 1500]}
+    Greedy: {lambda: [2, 5, 12], refit.rate: [0.0007, 0.002, 0.005]}
+    MC-Dropout: {explorer.dropout: [0.02, 0.1, 0.3], refit.rate: [0.002, 0.005]}
+    PlugTS-P, one number: {nu: [500, 1500, 4500]}

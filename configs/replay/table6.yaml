@@ -4,5 +4,6 @@ name: Table 6
 algorithms:
   MC-Dropout: null
   PlugTS-P: null
+  PlugTS-P, one number: null
   PlugTS-G-2: replay/plugts-g2.yaml
   PlugTS-G-3: replay/plugts-g3.yaml
