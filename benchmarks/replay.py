@@ -44,22 +44,20 @@ def play(path: Path) -> tuple[float, float]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["LIGHTNING_BANDITS_CACHE"] = folder
-        short, long = Path(folder, "short.gz"), Path(folder, "long.gz")
-        for path, events in ((short, 10**6), (long, 10**7)):
-            in_new_process(prepare_log, path, events)
-        turns = [[in_new_process(work, short) for work in (play_plain, play)] for _ in range(2)]
-        runs = {"Plain PyTorch, 1 million events": [turn[0] for turn in turns]}
-        runs["Ours, 1 million events"] = [turn[1] for turn in turns]
-        runs["Ours, 10 million events"] = [in_new_process(play, long)]
-    speeds = {name: median(speed for (speed, _), _ in results) for name, results in runs.items()}
-    plain = next(iter(speeds.values()))
-    print_table(
-        ["One seed", "Events/s", "Times faster", "Clicks", "Peak MB"],
-        [
-            [name, f"{round(speeds[name], -3):,.0f}", f"{speeds[name] / plain:.1f}", f"{clicks:,.0f}", f"{peak:,.0f}"]
-            for name, [((_, clicks), peak), *_] in runs.items()
-        ],
-    )
+        logs = {millions: Path(folder, f"{millions}.gz") for millions in (1, 10)}
+        for millions, path in logs.items():
+            in_new_process(prepare_log, path, millions * 10**6)
+        (speed, _), peak = in_new_process(play, logs[1])
+        rows = [["1 million, ours, while it compiles", f"{round(speed, -3):,.0f}", "", "", f"{peak:,.0f}"]]
+        for millions, path in logs.items():
+            works = [play, play_plain, play, play, play_plain, play]
+            runs = [(work, in_new_process(work, path)) for work in works]
+            speeds = {kind: median(speed for work, ((speed, _), _) in runs if work is kind) for kind in works}
+            for name, work in (("plain PyTorch", play_plain), ("ours", play)):
+                (_, clicks), peak = dict(runs)[work]
+                figures = f"{round(speeds[work], -3):,.0f}", f"{speeds[work] / speeds[play_plain]:.1f}"
+                rows.append([f"{millions} million, {name}", *figures, f"{clicks:,.0f}", f"{peak:,.0f}"])
+    print_table(["Events, one seed", "Events/s", "Times faster", "Clicks", "Peak MB"], rows)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
+from numba.core.caching import FunctionCache
 
 from lightning_bandits.files import cache_folder
 
@@ -21,12 +22,28 @@ if not _FOLDER.exists():
     logging.getLogger(__name__).info("Compiling replay for this CPU. Later runs will find it in %s.", _FOLDER.parent)
 
 
+class _Cache(FunctionCache):
+    """A damaged file or a full disk costs a compilation, not the run."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:  # unpickling can raise anything
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(Exception):
+            super().save_overload(sig, data)
+
+
 def kernel(function: Function) -> Function:
     """For a function that Python calls."""
     compiled, config = _compile(function), vars(numba.config)
     usual, config["CACHE_DIR"] = config["CACHE_DIR"], str(_FOLDER)
     with suppress(RuntimeError):  # with no folder to write to, each process compiles for itself
-        compiled.enable_caching()
+        compiled._cache = _Cache(function)
     config["CACHE_DIR"] = usual
     return compiled
 

@@ -162,7 +162,7 @@ def test_a_run_is_the_same_without_the_kernels(cli, calls, monkeypatch):
     assert compiled.expected_rate.tolist() == pytest.approx(general.expected_rate.tolist(), rel=2e-3)
 
 
-def test_a_second_process_loads_the_kernels_from_the_cache(tmp_path, monkeypatch):
+def test_kernels_are_kept_for_the_next_process_and_rebuilt_if_damaged(tmp_path, monkeypatch):
     script = """
 import numpy as np
 from lightning_bandits.compiled.learning import fill_head_sums
@@ -171,6 +171,13 @@ fill_head_sums(np.zeros((1, 1)), np.array([[1.0], [0.0], [1.0]]), np.array([0, 1
 print(sums.ravel().tolist(), len(fill_head_sums.stats.cache_hits))
 """
     monkeypatch.setenv("LIGHTNING_BANDITS_CACHE", str(tmp_path))
-    root = Path(__file__).parents[2]
-    outputs = [subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True) for _ in range(2)]
-    assert outputs == ["[0.25, -0.5] 0\n", "[0.25, -0.5] 1\n"] and list(tmp_path.glob("kernels/*/*/*.nbc"))
+
+    def cache_hits():
+        output = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2], text=True)
+        assert output.startswith("[0.25, -0.5] ")
+        return int(output.split()[-1])
+
+    assert cache_hits() == 0
+    (index,) = tmp_path.glob("kernels/*/*/*.nbi")
+    index.write_bytes(b"")
+    assert [cache_hits(), cache_hits()] == [0, 1]

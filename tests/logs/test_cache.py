@@ -5,6 +5,8 @@ import random
 import subprocess
 import sys
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from lightning_bandits.errors import BanditError
@@ -106,3 +108,17 @@ def test_ranges_and_pickling(opened, spelt):
     assert [events.click.tolist() for events in log.chunks(2)] == [[0, 1], [0, 1], [0]]
     assert log.read(5, 9).context.shape == (0, 136)
     assert spelt(pickle.loads(pickle.dumps(log))) == spelt(log)
+
+
+@pytest.mark.parametrize(("numbers", "levels"), [(0, 8), (0, 11), (2, 8), (2, 3), (3, 0)])
+def test_a_context_is_standardised_as_it_is_read(tmp_path, numbers, levels):
+    draws = np.random.default_rng(0)
+    frame = pd.DataFrame(draws.normal(size=(2500, numbers))).add_prefix("x").assign(item="a", click=0)
+    if levels:
+        frame["city"] = [f"c{code}" for code in draws.integers(levels, size=len(frame))]
+    frame.to_parquet(tmp_path / "log.parquet")
+    log = open_log(tmp_path / "log.parquet")
+    raw = pd.get_dummies(frame.drop(columns=["item", "click"]), prefix_sep="=")[log.context_names].to_numpy(float)
+    mean, scale = draws.uniform(1, 2, (2, numbers + levels))
+    assert log.read(7, 2500).context == pytest.approx(raw[7:], abs=1e-5)
+    assert log.read(7, 2500, (mean, scale)).context == pytest.approx((raw[7:] - mean) / scale, abs=1e-5)

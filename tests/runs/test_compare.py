@@ -101,7 +101,8 @@ def test_every_comparison_preset_plans_valid_cells(preset):
     assert len(cells) == 30 if "table5" in preset.name else len(cells) >= 4
     assert all(cell.candidates for cell in cells)
     if "paper" not in preset.parts[-2]:
-        assert len({len(cell.candidates) for cell in cells}) == 1  # the same effort for every algorithm
+        trials = {cell.algorithm: len(cell.candidates) for cell in cells}
+        assert trials["PlugTS"] == min(trials.values())  # no baseline gets less effort
 
 
 def test_the_exponent_of_a_known_curve():

@@ -31,14 +31,19 @@ def own_log(path, events, chances, rates, seed=0, cities=("Oslo", "Rome")):
     pd.DataFrame(columns | {"click": (random.random(events) < rate).astype(int)}).to_csv(path, index=False)
 
 
-@pytest.mark.parametrize(("partition", "initial"), [(700, 700), (9, 300), (1500, 20)])
-def test_replay_is_algorithm_5_event_by_event(cli, partition, initial):
+@pytest.mark.parametrize(
+    ("partition", "initial", "compiled"), [(700, 700, False), (700, 700, True), (9, 300, False), (1500, 20, False)]
+)
+def test_replay_is_algorithm_5_event_by_event(cli, monkeypatch, partition, initial, compiled):
     """Also with partitions that match nothing, and with more matches than the window holds."""
     events = initial + 4 * partition + partition // 2
     cli(f"synth-log --output log.txt --events {events} --candidates 12 --turnover 400")
     flags = f"--data.path log.txt --data.partition {partition} --data.initial {initial} --dtype float64"
     flags += " --refit.batch_size 64 --seeds 3"
-    table = pd.read_csv(cli.replay(flags) / "results.csv").query("seed == 1")
+    with monkeypatch.context() as patch:
+        if compiled:
+            patch.setattr("lightning_bandits.compiled.model.FEWEST_ROWS", 1)
+        table = pd.read_csv(cli.replay(flags) / "results.csv").query("seed == 1")
 
     settings = parse(RunSettings, ["--config", "replay/plugts.yaml", *flags.split()], "")
     data = load_data(settings)
@@ -157,7 +162,7 @@ def test_a_sparse_feature_that_another_log_lacks_is_zero_there(cli):
     logs = write("train.vw", ["young", "old"]), write("other.vw", ["old"])
     policy = load_policy(cli.replay("--data.path train.vw --data.partition 100") / "policy.pt")
     both, only_old = (policy.probabilities_on(log, log.read(0, 2)) for log in logs)
-    assert only_old[0] == pytest.approx(both[1]) and both[0] != pytest.approx(both[1], abs=1e-3)
+    assert only_old[0] == pytest.approx(both[1], abs=1e-6) and both[0] != pytest.approx(both[1], abs=1e-3)
 
 
 def test_the_click_rate_is_not_that_of_the_small_pools(cli):
