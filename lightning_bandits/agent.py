@@ -169,8 +169,11 @@ def played_examples(rounds: Rounds, action: Tensor, feedback: Feedback) -> Examp
     if feedback.kept is None:
         return Examples(rounds.played(action), feedback.reward)
     # The one value that replay reads on the host, once per partition.
-    most = int(feedback.kept.sum(1).max())
-    order = feedback.kept.argsort(dim=1, descending=True, stable=True)[:, :most]
-    seeds = torch.arange(len(order), device=order.device).unsqueeze(1)
-    kept = rounds.map(lambda values: values[seeds, order]).played(action[seeds, order])
-    return Examples(kept, feedback.reward[seeds, order], feedback.kept[seeds, order])
+    counts = feedback.kept.sum(1, keepdim=True)
+    wanted = torch.arange(1, int(counts.max()) + 1, device=counts.device).repeat(len(counts), 1)
+    order = torch.searchsorted(feedback.kept.cumsum(1), wanted).clamp_(max=len(rounds) - 1)
+
+    def pick(values: Tensor) -> Tensor:
+        return torch.stack([own.index_select(0, rows) for own, rows in zip(values, order, strict=True)])
+
+    return Examples(rounds.map(pick).played(pick(action)), pick(feedback.reward), wanted <= counts)

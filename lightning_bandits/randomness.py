@@ -14,8 +14,11 @@ _BLOCK = 4096  # numbers drawn ahead per seed, so that a round costs one slice a
 
 def generator(seed: int, name: str) -> torch.Generator:
     """A CPU generator that depends on nothing but the seed and the stream's name."""
-    digest = hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=7).digest()
-    return torch.Generator("cpu").manual_seed(int.from_bytes(digest))
+    return torch.Generator("cpu").manual_seed(_mix(seed, name))
+
+
+def _mix(seed: int, name: str) -> int:
+    return int.from_bytes(hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=7).digest())
 
 
 _FILLS: dict[str, tuple[torch.dtype, Callable[[Tensor, torch.Generator], object]]] = {
@@ -55,6 +58,10 @@ class Randomness:
         start = self._advance(kind, count)
         return self._blocks[kind].numpy()[:, start : start + count]
 
+    def block_seeds(self, kind: str, block: int) -> list[int]:
+        """For each seed, what PyTorch's generator starts from to fill a block. The first block is 1."""
+        return [_mix(seed, f"{self.name}/{kind}/{block}") for seed in self.seeds]
+
     def fork(self, label: object) -> "Randomness":
         """An independent stream, which does not advance this one."""
         return Randomness(self.seeds, f"{self.name}/{label}", self.device)
@@ -80,8 +87,8 @@ class Randomness:
         if kind not in self._blocks:
             dtype, fill = _FILLS[kind]
             block = torch.empty(len(self.seeds), cursor[1], dtype=dtype, device="cpu")
-            for row, seed in enumerate(self.seeds):
-                fill(block[row], generator(seed, f"{self.name}/{kind}/{cursor[0]}"))
+            for row, seed in enumerate(self.block_seeds(kind, cursor[0])):
+                fill(block[row], torch.Generator("cpu").manual_seed(seed))
             self._blocks[kind] = block.to(self.device, non_blocking=True)
         start, cursor[2] = cursor[2], cursor[2] + count
         return start

@@ -9,6 +9,7 @@ network:
 explorer:
   precision: diagonal  # for PlugTS-P, add --explorer.precision scalar
   timing: rebuild
+  dropout: 0.1
 refit:
   batch_size: 64
   rate: 0.01

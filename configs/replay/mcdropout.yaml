@@ -3,5 +3,5 @@ extends: plugts.yaml
 algorithm: mcdropout
 explorer:
   rule: dropout
-  dropout: 0.1
+  dropout: 0.3
   passes: 3

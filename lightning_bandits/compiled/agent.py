@@ -16,6 +16,7 @@ from lightning_bandits.precision import (
     Precision,
     ScalarPrecision,
 )
+from lightning_bandits.randomness import Randomness
 from lightning_bandits.types import Rounds
 
 _PRECISIONS = FullPrecision, FullPrecisionWithItems, DiagonalPrecision, CountPrecision, ScalarPrecision
@@ -37,12 +38,12 @@ class CompiledAgent(Agent):
         learned = list(zip(as_models(network, network.weights), *self._tables(), strict=True))
         action, std = results.numpy()
         for part, random in self._pieces(len(rounds), first):
-            draws = random.as_array("normal" if thompson else "uniform", arms[0, part].size)
-            draws = draws.reshape(arms[:, part].shape).astype(context.dtype, copy=False)
+            draws = _draw(random, thompson, arms[0, part].size)
             for seed, (model, catalogue, root) in enumerate(learned):
                 users, items, offered = (np.ascontiguousarray(values[seed, part]) for values in (context, arms, mask))
                 found = action[seed, part], std[seed, part]
-                if not choose(model, catalogue, root, users, items, offered, draws[seed], thompson, *found):
+                own = draws[seed].reshape(items.shape).astype(users.dtype, copy=False)
+                if not choose(model, catalogue, root, users, items, offered, own, thompson, *found):
                     raise self._diverged()
         if type(self.explorer) is Explorer:
             std.fill(np.nan)
@@ -58,6 +59,15 @@ class CompiledAgent(Agent):
             if network.item_heads is not None:
                 variances += explorer.nu * own
         return torch.cat([from_items, heads, variances], 2).numpy(), root.to(heads.dtype).contiguous().numpy()
+
+
+def _draw(fresh: Randomness, normal: bool, count: int) -> list[np.ndarray]:
+    """Each seed's first numbers of a stream that has not been used."""
+    from lightning_bandits.compiled.normals import normals
+
+    if normal and count % 16 == 0:
+        return [normals(seed, count) for seed in fresh.block_seeds("normal", 1)]
+    return list(fresh.as_array("normal" if normal else "uniform", count))
 
 
 def _has_kernel(explorer: Explorer) -> bool:

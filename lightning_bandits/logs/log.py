@@ -56,14 +56,18 @@ class ClickLog:
         numbers, flags = self._columns.read("numbers", rows), self._columns.read("flags", rows)
         numbers = np.where(np.isnan(numbers), self.context_mean[: numbers.shape[1]], numbers)
         pools, pool = read_pools(self._columns, rows)
+        context, rates = _context(numbers, flags, width, standard), None
+        if self._truth:
+            plain = context if standard is None else _context(numbers, flags, width, None)
+            rates = self._truth.click_rates(plain, pools, pool)
         return Events(
-            context=_context(numbers, flags, width, standard),
+            context=context,
             pools=pools,
             pool=pool,
             shown=self._columns.read("shown", rows).astype(np.int64),
             click=self._columns.read("click", rows),
             propensity=self._columns.read("propensity", rows),
-            rates=self._truth.click_rates(_context(numbers, flags, width, None), pools, pool) if self._truth else None,
+            rates=rates,
         )
 
     def chunks(self, size: int) -> Iterator[Events]:

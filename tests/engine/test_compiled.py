@@ -14,6 +14,7 @@ from lightning_bandits.agent import Agent
 from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.assembly import build_agent, build_network
 from lightning_bandits.compiled import choosing, learning, model
+from lightning_bandits.compiled.normals import normals
 from lightning_bandits.errors import BanditError
 from lightning_bandits.history import History
 from lightning_bandits.problem import Problem
@@ -108,6 +109,13 @@ def test_every_rule_chooses_and_learns_as_the_general_agent_does(calls, name, ex
 )
 def test_every_refit_learns_as_the_general_one_does(changes):
     play(*make(**changes))
+
+
+@pytest.mark.parametrize("seed", [0, 2**55 + 7])
+@pytest.mark.parametrize("count", [16, 624, 160_000])
+def test_the_normals_are_pytorchs(seed, count):
+    expected = torch.randn(count, generator=torch.Generator().manual_seed(seed))
+    assert_close(torch.from_numpy(normals(seed, count)), expected, atol=1e-5, rtol=0)
 
 
 def test_other_feature_maps_share_the_refit_only(calls):
