@@ -1,1 +1,1 @@
-"""Replay's inner loops on a CPU, compiled by Numba. Only `agent` and `refit` can be imported without it."""
+"""Replay's inner loops on a CPU, compiled by Numba. `agent`, `refit` and `model` load it only once it is needed."""
