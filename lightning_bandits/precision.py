@@ -40,7 +40,17 @@ class Precision(ABC):
         """The state, each with a leading seed axis."""
 
 
-class ScalarPrecision(Precision):
+class _HeldAsDiagonal(Precision):
+    """A form whose tensors are entries of M's diagonal, each of which starts at lambda."""
+
+    lam: float
+
+    def discount(self, keep: float) -> None:
+        for values in self.tensors():
+            values.sub_(self.lam).mul_(keep).add_(self.lam)
+
+
+class ScalarPrecision(_HeldAsDiagonal):
     """PlugTS-P: every observation adds the identity."""
 
     def __init__(self, lam: float, seeds: int, device: torch.device) -> None:
@@ -58,14 +68,11 @@ class ScalarPrecision(Precision):
         team.total(count)
         self.value += count
 
-    def discount(self, keep: float) -> None:
-        _shrink(self.value, keep, self.lam)
-
     def tensors(self) -> list[Tensor]:
         return [self.value]
 
 
-class CountPrecision(Precision):
+class CountPrecision(_HeldAsDiagonal):
     """PlugTS-P, block by block: an observation adds the identity only to the weights that it depends on.
 
     Each arm or item with weights of its own thus has one number, lambda plus how often it was played.
@@ -93,15 +100,11 @@ class CountPrecision(Precision):
         team.total(*totals)
         torch._foreach_add_(self.counts, totals)
 
-    def discount(self, keep: float) -> None:
-        for counts in self.counts:
-            _shrink(counts, keep, self.lam)
-
     def tensors(self) -> list[Tensor]:
         return self.counts
 
 
-class DiagonalPrecision(Precision):
+class DiagonalPrecision(_HeldAsDiagonal):
     """One (S, blocks, o, i) diagonal per factor, so that no per-candidate gradient is ever built."""
 
     def __init__(self, shapes: Sequence[FactorShape], lam: float, seeds: int, device: torch.device) -> None:
@@ -150,10 +153,6 @@ class DiagonalPrecision(Precision):
         if team.size > 1:
             team.total(*totals)
             torch._foreach_add_(self.diagonals, totals)
-
-    def discount(self, keep: float) -> None:
-        for diagonal in self.diagonals:
-            _shrink(diagonal, keep, self.lam)
 
     def tensors(self) -> list[Tensor]:
         return self.diagonals
@@ -315,7 +314,3 @@ def _full_layout(shapes: Sequence[FactorShape]) -> tuple[int, int]:
 
 def _some_tensor(features: Sequence[Factor]) -> Tensor:
     return next(part for f in features for part in (f.inputs, f.slopes, f.index) if part is not None)
-
-
-def _shrink(values: Tensor, keep: float, prior: float) -> None:
-    values.sub_(prior).mul_(keep).add_(prior)
