@@ -5,10 +5,10 @@ from torch import nn
 
 from benchmarks.plain import block_contexts, full_batch_refit, neuralts_variances
 from benchmarks.timing import in_turns, print_table, settings_for, table_for
-from lightning_bandits.agent import Agent
 from lightning_bandits.assembly import build_agent, build_network
+from lightning_bandits.core.agent import Agent
+from lightning_bandits.core.types import Examples
 from lightning_bandits.environments.table import TableEnvironment
-from lightning_bandits.types import Examples
 
 ROWS, CALLS = 5000, 50
 

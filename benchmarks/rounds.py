@@ -8,8 +8,8 @@ import torch
 from benchmarks.plain import play_table
 from benchmarks.timing import print_table, seconds, settings_for, table_for, train
 from lightning_bandits.assembly import build_agent, build_network
+from lightning_bandits.core.history import History
 from lightning_bandits.datamodules import TableDataModule
-from lightning_bandits.history import History
 
 ROUNDS, SEEDS = 10_000, 8
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from benchmarks.timing import DATA_FLAGS, command, seconds
-from lightning_bandits.files import claim_folder
+from lightning_bandits.io.files import claim_folder
 
 
 def main() -> None:

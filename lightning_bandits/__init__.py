@@ -3,12 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lightning_bandits import _moved
 from lightning_bandits.errors import BanditError
 
 if TYPE_CHECKING:
-    from lightning_bandits.policy import load_policy
     from lightning_bandits.serving.decision import Decision
     from lightning_bandits.serving.plugts import PlugTS, PlugTSG, PlugTSP
+    from lightning_bandits.serving.policy import load_policy
 
 __all__ = ["BanditError", "Decision", "PlugTS", "PlugTSG", "PlugTSP", "load_policy"]
 
@@ -18,8 +19,11 @@ _HOMES = {
     "PlugTS": "serving.plugts",
     "PlugTSG": "serving.plugts",
     "PlugTSP": "serving.plugts",
-    "load_policy": "policy",
+    "load_policy": "serving.policy",
 }
+
+
+_moved.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from lightning_bandits.settings import Arguments, Count, Settings, Whole
+from lightning_bandits.config.settings import Arguments, Count, Settings, Whole
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]

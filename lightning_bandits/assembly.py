@@ -6,27 +6,27 @@ from itertools import pairwise
 import torch
 
 from lightning_bandits import explorers
-from lightning_bandits.agent import Agent
 from lightning_bandits.algorithm import Algorithm
-from lightning_bandits.class_paths import instantiate
-from lightning_bandits.compiled.agent import CompiledAgent
-from lightning_bandits.compiled.refit import CompiledRefit
+from lightning_bandits.config.class_paths import instantiate
+from lightning_bandits.core.agent import Agent
+from lightning_bandits.core.features import choose_layers
+from lightning_bandits.core.history import History
+from lightning_bandits.core.losses import LOSSES
+from lightning_bandits.core.networks.base import Network
+from lightning_bandits.core.networks.blocks import BlockMLP
+from lightning_bandits.core.networks.embedding import EmbeddingMLP
+from lightning_bandits.core.networks.layers import Initialiser, Layer
+from lightning_bandits.core.networks.mlp import MLP
+from lightning_bandits.core.precision import make_precision
+from lightning_bandits.core.problem import Problem
+from lightning_bandits.core.refit.base import Refit
+from lightning_bandits.core.refit.gradient import GradientRefit
+from lightning_bandits.core.refit.ridge import RidgeRefit
+from lightning_bandits.core.team import ALONE, Team
 from lightning_bandits.errors import BanditError
 from lightning_bandits.fast_agent import FastAgent, is_default_recipe
-from lightning_bandits.features import choose_layers
-from lightning_bandits.history import History
-from lightning_bandits.losses import LOSSES
-from lightning_bandits.networks.base import Network
-from lightning_bandits.networks.blocks import BlockMLP
-from lightning_bandits.networks.embedding import EmbeddingMLP
-from lightning_bandits.networks.layers import Initialiser, Layer
-from lightning_bandits.networks.mlp import MLP
-from lightning_bandits.precision import make_precision
-from lightning_bandits.problem import Problem
-from lightning_bandits.refit.base import Refit
-from lightning_bandits.refit.gradient import GradientRefit
-from lightning_bandits.refit.ridge import RidgeRefit
-from lightning_bandits.team import ALONE, Team
+from lightning_bandits.kernels.agent import CompiledAgent
+from lightning_bandits.kernels.refit import CompiledRefit
 
 
 def build_agent(
@@ -58,7 +58,7 @@ def build_network(
         raise BanditError("The logistic loss needs rewards between 0 and 1. Set --loss squared for this data.")
     options = settings.network
     if options.class_path is not None:
-        from lightning_bandits.networks.configured import configured_network
+        from lightning_bandits.core.networks.configured import configured_network
 
         return configured_network(settings, problem, seeds, torch.device(device), dtype)
     make, hidden = Initialiser(seeds, torch.device(device), dtype), options.hidden

@@ -6,14 +6,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_bandits.losses import Loss
-from lightning_bandits.networks.base import Dropout, Network
-from lightning_bandits.precision import Precision
-from lightning_bandits.propensities import win_probabilities
-from lightning_bandits.randomness import Randomness
-from lightning_bandits.state import restore
-from lightning_bandits.team import ALONE, Team
-from lightning_bandits.types import Examples, Rounds
+from lightning_bandits.core.losses import Loss
+from lightning_bandits.core.networks.base import Dropout, Network
+from lightning_bandits.core.precision import Precision
+from lightning_bandits.core.propensities import win_probabilities
+from lightning_bandits.core.randomness import Randomness
+from lightning_bandits.core.state import restore
+from lightning_bandits.core.team import ALONE, Team
+from lightning_bandits.core.types import Examples, Rounds
 
 Scores = tuple[Tensor, Tensor | None]
 """(S, B, K) scores, of which the highest on offer is played, and their deviations if there are any."""

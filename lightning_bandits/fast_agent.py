@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_bandits.agent import Agent
+from lightning_bandits.core.agent import Agent
+from lightning_bandits.core.history import History
+from lightning_bandits.core.losses import LOSSES
+from lightning_bandits.core.networks.base import Network
+from lightning_bandits.core.networks.mlp import MLP
+from lightning_bandits.core.precision import FullPrecision
+from lightning_bandits.core.refit.base import Refit
+from lightning_bandits.core.refit.gradient import GradientRefit
+from lightning_bandits.core.types import Examples, Rounds, Selection
 from lightning_bandits.explorers import Explorer, PosteriorExplorer
-from lightning_bandits.history import History
-from lightning_bandits.losses import LOSSES
-from lightning_bandits.networks.base import Network
-from lightning_bandits.networks.mlp import MLP
-from lightning_bandits.precision import FullPrecision
-from lightning_bandits.refit.base import Refit
-from lightning_bandits.refit.gradient import GradientRefit
-from lightning_bandits.types import Examples, Rounds, Selection
 
 
 def is_default_recipe(network: Network, explorer: Explorer, refit: Refit | None, history: History) -> bool:

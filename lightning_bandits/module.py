@@ -9,18 +9,18 @@ import torch
 from pytorch_lightning import Callback, LightningModule
 from torch import Tensor
 
-from lightning_bandits.agent import played_examples
 from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.assembly import build_agent, build_network
 from lightning_bandits.batch_loop import adapt_loop
+from lightning_bandits.core.agent import played_examples
+from lightning_bandits.core.history import History
+from lightning_bandits.core.state import join_seeds, take_seeds
+from lightning_bandits.core.team import ALONE, Team
 from lightning_bandits.datamodules.base import BanditDataModule, Batch
 from lightning_bandits.distributed import gather, seed_share
 from lightning_bandits.errors import BanditError
-from lightning_bandits.history import History
-from lightning_bandits.metrics import CumulativeRegret, CumulativeReward
-from lightning_bandits.results import Results
-from lightning_bandits.state import join_seeds, take_seeds
-from lightning_bandits.team import ALONE, Team
+from lightning_bandits.evaluation.metrics import CumulativeRegret, CumulativeReward
+from lightning_bandits.evaluation.results import Results
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any
 
 from pytorch_lightning import Callback, Trainer
 
-from lightning_bandits import storage
 from lightning_bandits.datamodules.base import Batch
 from lightning_bandits.distributed import gather
+from lightning_bandits.io import storage
 from lightning_bandits.module import BanditModule
 
 _AGREE_EVERY = 100  # rounds between two looks at the other ranks' signals and at rank 0's clock

@@ -10,9 +10,9 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from pytorch_lightning.utilities import CombinedLoader
 
+from lightning_bandits.core.team import Team
 from lightning_bandits.errors import BanditError
 from lightning_bandits.serving.plugts import PlugTS
-from lightning_bandits.team import Team
 
 
 def _first_part(batch: Any) -> Any:

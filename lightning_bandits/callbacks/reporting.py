@@ -9,8 +9,8 @@ from pytorch_lightning import Callback, Trainer
 from tqdm import tqdm
 
 from lightning_bandits.datamodules.base import Batch
+from lightning_bandits.evaluation.results import spread
 from lightning_bandits.module import BanditModule
-from lightning_bandits.results import spread
 
 _MOST_ARM_SHARES = 32
 

@@ -5,13 +5,13 @@ import sys
 from lightning_bandits.cli.flags import parse
 from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments.comparison_settings import CompareSettings
-from lightning_bandits.text import for_terminal
+from lightning_bandits.io.text import for_terminal
 
 
 def main(argv: list[str]) -> None:
     settings = parse(CompareSettings, argv, "lightning-bandits compare")
     from lightning_bandits.experiments.comparison import Stopped, compare
-    from lightning_bandits.reports.comparison import MARKDOWN
+    from lightning_bandits.experiments.reports.comparison import MARKDOWN
 
     try:
         finished = compare(settings)

@@ -3,9 +3,9 @@
 import os
 
 from lightning_bandits.cli.flags import parse
+from lightning_bandits.config.settings import Settings
 from lightning_bandits.errors import BanditError
-from lightning_bandits.reports.dashboard import build_dashboard
-from lightning_bandits.settings import Settings
+from lightning_bandits.experiments.reports.dashboard import build_dashboard
 
 
 class DashboardSettings(Settings):

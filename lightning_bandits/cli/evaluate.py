@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from lightning_bandits.cli.flags import parse
+from lightning_bandits.config.settings import Settings
 from lightning_bandits.evaluation.estimators import evaluate
 from lightning_bandits.evaluation.policies import TargetPolicy, UniformPolicy
-from lightning_bandits.files import claim_folder
+from lightning_bandits.experiments.reports.evaluation import describe, write_report
+from lightning_bandits.io.files import claim_folder
+from lightning_bandits.io.text import for_terminal
 from lightning_bandits.logs.open import open_log
 from lightning_bandits.logs.options import LogFormat
-from lightning_bandits.reports.evaluation import describe, write_report
-from lightning_bandits.settings import Settings
-from lightning_bandits.text import for_terminal
 
 
 class EvaluateSettings(Settings):
@@ -44,6 +44,6 @@ def main(argv: list[str]) -> None:
 def _load(policy: str, allow_class_paths: bool) -> TargetPolicy:
     if policy == "uniform":
         return UniformPolicy()
-    from lightning_bandits.policy import load_policy  # It brings torch, which nothing else here needs.
+    from lightning_bandits.serving.policy import load_policy  # It brings torch, which nothing else here needs.
 
     return load_policy(Path(policy), allow_class_paths)

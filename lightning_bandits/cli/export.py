@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from lightning_bandits.cli.flags import parse
+from lightning_bandits.config.settings import Arguments, Settings
 from lightning_bandits.errors import BanditError
-from lightning_bandits.settings import Arguments, Settings
-from lightning_bandits.text import for_terminal
+from lightning_bandits.io.text import for_terminal
 
 
 class ModelSettings(Settings):
@@ -32,9 +32,10 @@ def main(argv: list[str]) -> None:
     # These bring torch, which --help should not wait for.
     from torch import nn
 
-    from lightning_bandits import PlugTS, load_policy, storage
-    from lightning_bandits.class_paths import instantiate
-    from lightning_bandits.policy import WRAPPED_MODEL
+    from lightning_bandits import PlugTS, load_policy
+    from lightning_bandits.config.class_paths import instantiate
+    from lightning_bandits.io import storage
+    from lightning_bandits.serving.policy import WRAPPED_MODEL
 
     if settings.output.resolve() == settings.policy.resolve():
         raise BanditError("--output would overwrite the policy itself.")

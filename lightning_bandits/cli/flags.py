@@ -5,9 +5,9 @@ import sys
 import textwrap
 from typing import Literal, TypeVar, get_args, get_origin
 
-from lightning_bandits.config_files import Tree, load_config, merge, nested, parse_yaml, scalar
+from lightning_bandits.config.files import Tree, load_config, merge, nested, parse_yaml, scalar
+from lightning_bandits.config.settings import Settings
 from lightning_bandits.errors import BanditError
-from lightning_bandits.settings import Settings
 
 Model = TypeVar("Model", bound=Settings)
 

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from lightning_bandits.cli.flags import parse
+from lightning_bandits.config.settings import Count, Settings, Whole
 from lightning_bandits.errors import BanditError
+from lightning_bandits.io.text import for_terminal
 from lightning_bandits.logs.synthetic import CANDIDATES, TURNOVER, write_synthetic_log
 from lightning_bandits.logs.truth import truth_path
-from lightning_bandits.settings import Count, Settings, Whole
-from lightning_bandits.text import for_terminal
 
 
 class SynthLogSettings(Settings):

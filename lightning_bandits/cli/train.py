@@ -6,14 +6,14 @@ from pathlib import Path
 
 from lightning_bandits.cli.flags import parse
 from lightning_bandits.experiments.settings import RunSettings
-from lightning_bandits.text import for_terminal
+from lightning_bandits.io.text import for_terminal
 
 
 def main(argv: list[str]) -> None:
     settings = parse(RunSettings, argv, "lightning-bandits train", default_config="plugts.yaml")
     # Imported only now, so that --help and a mistake in the settings are answered at once.
+    from lightning_bandits.experiments.reports.run_folder import CHECKPOINT, CONFIG, describe
     from lightning_bandits.experiments.run import run
-    from lightning_bandits.reports.run_folder import CHECKPOINT, CONFIG, describe
 
     outcome = run(settings)
     if outcome is None:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from pytorch_lightning import LightningDataModule
 
+from lightning_bandits.core.types import Examples, Rounds, Selection
 from lightning_bandits.environments.base import Environment
-from lightning_bandits.types import Examples, Rounds, Selection
 
 
 @dataclass(slots=True)

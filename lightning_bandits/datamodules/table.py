@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from pandas.util import hash_pandas_object
 
+from lightning_bandits.core.randomness import generator
 from lightning_bandits.datamodules.base import BanditDataModule
 from lightning_bandits.environments.table import TableEnvironment
 from lightning_bandits.errors import BanditError
-from lightning_bandits.randomness import generator
 from lightning_bandits.tables.encoder import Encoder, Style
 from lightning_bandits.tables.labelled import LabelledTable
 

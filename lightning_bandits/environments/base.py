@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from lightning_bandits.problem import Problem
-from lightning_bandits.types import Examples, Feedback, Rounds
+from lightning_bandits.core.problem import Problem
+from lightning_bandits.core.types import Examples, Feedback, Rounds
 
 
 class Environment(ABC):

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_bandits.core.problem import Problem
+from lightning_bandits.core.randomness import Randomness
+from lightning_bandits.core.types import Examples, Feedback, Rounds
 from lightning_bandits.environments.base import Environment
 from lightning_bandits.environments.components import principal_components
 from lightning_bandits.errors import BanditError
 from lightning_bandits.logs.events import Events
 from lightning_bandits.logs.log import ClickLog
 from lightning_bandits.logs.scaling import LogScaling
-from lightning_bandits.problem import Problem
-from lightning_bandits.randomness import Randomness
-from lightning_bandits.types import Examples, Feedback, Rounds
 
 _FEWEST_MATCHES = 100  # below this, thinning a log leaves nothing to judge a policy by
 

@@ -11,22 +11,22 @@ from typing import Any
 from lightning_fabric import Fabric
 from lightning_fabric.strategies import DDPStrategy
 
-from lightning_bandits.config_files import Tree, merge
+from lightning_bandits.config.files import Tree, merge
 from lightning_bandits.datamodules import BanditDataModule
 from lightning_bandits.distributed import explaining_lost_ranks
 from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments.comparison_settings import Cell, CompareSettings, plan_cells, slug
 from lightning_bandits.experiments.data import load_data
+from lightning_bandits.experiments.reports import run_folder
+from lightning_bandits.experiments.reports.comparison import CellResult, write_comparison
 from lightning_bandits.experiments.resuming import data_identity
 from lightning_bandits.experiments.run import run
 from lightning_bandits.experiments.settings import RunSettings
 from lightning_bandits.experiments.tracking import resolve_mode
 from lightning_bandits.experiments.trainer import count_ranks, quiet_lightning, trainer_options
 from lightning_bandits.experiments.tuning import data_changes, try_point
-from lightning_bandits.files import write_json
-from lightning_bandits.reports import run_folder
-from lightning_bandits.reports.comparison import CellResult, write_comparison
-from lightning_bandits.text import for_terminal
+from lightning_bandits.io.files import write_json
+from lightning_bandits.io.text import for_terminal
 
 _log = logging.getLogger(__name__)
 _BOOKKEEPING = {"wandb", "trainer", "threads", "log_every", "checkpoint_every", "checkpoint_seconds"}

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from lightning_bandits.config_files import Tree, load_config, merge, nested
+from lightning_bandits.config.files import Tree, load_config, merge, nested
+from lightning_bandits.config.settings import Count, Settings, Whole
 from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments.settings import RunSettings, UserPath
-from lightning_bandits.settings import Count, Settings, Whole
 
 _NULL_IS_EMPTY = BeforeValidator(lambda value: {} if value is None else value)
 Grid = Annotated[dict[str, Annotated[list[Any], Field(min_length=1)]], _NULL_IS_EMPTY]

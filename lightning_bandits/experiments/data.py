@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lightning_bandits.class_paths import instantiate
+from lightning_bandits.config.class_paths import instantiate
 from lightning_bandits.datamodules import (
     BanditDataModule,
     ReplayDataModule,

@@ -6,11 +6,11 @@ import torch
 from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
+from lightning_bandits.core.features import choose_layers
 from lightning_bandits.datamodules.base import BanditDataModule, Batch
 from lightning_bandits.experiments.run import prepare
 from lightning_bandits.experiments.settings import RunSettings
 from lightning_bandits.experiments.trainer import build_trainer, fit, trainer_options
-from lightning_bandits.features import choose_layers
 from lightning_bandits.module import BanditModule
 
 

@@ -10,12 +10,12 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from lightning_bandits.assembly import build_network
+from lightning_bandits.core.features import choose_layers
+from lightning_bandits.core.precision import entries
+from lightning_bandits.core.problem import Problem
 from lightning_bandits.datamodules.base import RoundStream
 from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments.settings import RunSettings
-from lightning_bandits.features import choose_layers
-from lightning_bandits.precision import entries
-from lightning_bandits.problem import Problem
 
 _WEIGHTS_PER_THREAD = 200_000  # with fewer, waking a thread costs more than it saves
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lightning_bandits import storage
 from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.datamodules import BanditDataModule
 from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments.settings import RunSettings
+from lightning_bandits.io import storage
 
 _DECISIVE = {*Algorithm.model_fields, "seed", "seeds", "dtype"} - {"algorithm"}
 

@@ -14,13 +14,13 @@ from lightning_bandits.datamodules import BanditDataModule
 from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments import resources, resuming
 from lightning_bandits.experiments.data import load_data
+from lightning_bandits.experiments.reports import run_folder
 from lightning_bandits.experiments.settings import RunSettings
 from lightning_bandits.experiments.tracking import WandbRun, resolve_mode
 from lightning_bandits.experiments.trainer import build_trainer, fit, trainer_options
-from lightning_bandits.files import claim_folder
+from lightning_bandits.io.files import claim_folder
+from lightning_bandits.io.text import for_terminal
 from lightning_bandits.module import BanditModule
-from lightning_bandits.reports import run_folder
-from lightning_bandits.text import for_terminal
 
 _log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from lightning_bandits.algorithm import Algorithm, NonNegative, Positive
-from lightning_bandits.limits import MAX_ARMS, MAX_COLUMNS
+from lightning_bandits.config.settings import Arguments, Count, Settings, Whole
+from lightning_bandits.io.limits import MAX_ARMS, MAX_COLUMNS
 from lightning_bandits.logs.options import LogFormat
-from lightning_bandits.settings import Arguments, Count, Settings, Whole
 
 UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
 

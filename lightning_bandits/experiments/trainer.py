@@ -14,7 +14,7 @@ from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.accelerators import AcceleratorRegistry
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from lightning_bandits.class_paths import search_working_folder
+from lightning_bandits.config.class_paths import search_working_folder
 from lightning_bandits.distributed import BanditDDP, explaining_lost_ranks
 from lightning_bandits.errors import BanditError, suggestion
 

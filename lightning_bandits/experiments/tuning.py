@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from lightning_bandits.config_files import Tree, merge
+from lightning_bandits.config.files import Tree, merge
 from lightning_bandits.datamodules import BanditDataModule, ReplayDataModule, TableDataModule
 from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments.comparison_settings import Cell, TuningSettings

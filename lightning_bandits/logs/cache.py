@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from lightning_bandits.errors import BanditError
-from lightning_bandits.files import cache_folder, replacing
+from lightning_bandits.io.files import cache_folder, replacing
 from lightning_bandits.logs.checks import is_uniform
 from lightning_bandits.logs.columns import ColumnFile, ColumnWriter
 from lightning_bandits.logs.events import Batch, Reading

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lightning_bandits.errors import BanditError
-from lightning_bandits.limits import MAX_CANDIDATES
+from lightning_bandits.io.limits import MAX_CANDIDATES
 from lightning_bandits.logs.events import Batch
 
 """Of the context, and of an item, counting each level of a category."""

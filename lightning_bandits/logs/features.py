@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_bandits.errors import BanditError
-from lightning_bandits.limits import MAX_FEATURES
+from lightning_bandits.io.limits import MAX_FEATURES
 from lightning_bandits.logs.checks import LARGEST_NUMBER
 from lightning_bandits.logs.frames import CONTEXT
 from lightning_bandits.tables import cells

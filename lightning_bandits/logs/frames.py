@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_bandits.errors import BanditError
-from lightning_bandits.limits import MAX_FEATURES
+from lightning_bandits.io.limits import MAX_FEATURES
 from lightning_bandits.logs.checks import BadLine, BadLines
 from lightning_bandits.logs.options import LogFormat
 from lightning_bandits.tables.reader import read_chunks

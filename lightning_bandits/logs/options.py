@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from lightning_bandits.settings import Count
+from lightning_bandits.config.settings import Count
 from lightning_bandits.tables.format import TableFormat
 
 

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from scipy.special import expit, logit
 
 from lightning_bandits.errors import BanditError
-from lightning_bandits.files import replacing, write_json
-from lightning_bandits.limits import MAX_CANDIDATES
+from lightning_bandits.io.files import replacing, write_json
+from lightning_bandits.io.limits import MAX_CANDIDATES
 from lightning_bandits.logs.cache import cached_log
 from lightning_bandits.logs.events import Batch, Reading
 from lightning_bandits.logs.log import ClickLog

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_bandits.errors import BanditError
-from lightning_bandits.limits import MAX_CANDIDATES
+from lightning_bandits.io.limits import MAX_CANDIDATES
 from lightning_bandits.logs import checks, items
 from lightning_bandits.logs.checks import BadLines, Faults
 from lightning_bandits.logs.events import Batch, Reading

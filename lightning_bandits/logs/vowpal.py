@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_bandits.limits import MAX_CANDIDATES, MAX_FEATURES
+from lightning_bandits.io.limits import MAX_CANDIDATES, MAX_FEATURES
 from lightning_bandits.logs.checks import (
     SMALLEST_PROPENSITY,
     BadLine,

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_bandits.agent import Agent
+from lightning_bandits.core.agent import Agent
+from lightning_bandits.core.networks.base import Network
+from lightning_bandits.core.networks.probe import Inputs
+from lightning_bandits.core.networks.wrapped import ModuleNetwork
+from lightning_bandits.core.problem import Problem
+from lightning_bandits.core.types import Rounds
 from lightning_bandits.errors import BanditError
 from lightning_bandits.explorers import PosteriorExplorer
-from lightning_bandits.files import replacing
-from lightning_bandits.networks.base import Network
-from lightning_bandits.networks.module import ModuleNetwork
-from lightning_bandits.networks.probe import Inputs
-from lightning_bandits.problem import Problem
-from lightning_bandits.types import Rounds
+from lightning_bandits.io.files import replacing
 
 # The engine picks between equivalent kernels by size. This many rows pick those for large requests.
 _TRACED_ROWS = 1031

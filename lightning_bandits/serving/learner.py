@@ -6,19 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_bandits.agent import Agent
+from lightning_bandits.core.agent import Agent
+from lightning_bandits.core.features import choose_layers
+from lightning_bandits.core.history import History
+from lightning_bandits.core.networks.probe import Inputs, Probe, count_rows, find_head, map_inputs
+from lightning_bandits.core.networks.wrapped import ModuleNetwork
+from lightning_bandits.core.precision import FullPrecision, Precision, ScalarPrecision, make_precision
+from lightning_bandits.core.team import ALONE, Team
+from lightning_bandits.core.types import Examples, Rounds
 from lightning_bandits.errors import BanditError
 from lightning_bandits.explorers import Explorer, PosteriorExplorer
-from lightning_bandits.features import choose_layers
-from lightning_bandits.history import History
-from lightning_bandits.networks.module import ModuleNetwork
-from lightning_bandits.networks.probe import Inputs, Probe, count_rows, find_head, map_inputs
-from lightning_bandits.precision import FullPrecision, Precision, ScalarPrecision, make_precision
 from lightning_bandits.serving.options import Options
 from lightning_bandits.serving.refit import ServingRefit
 from lightning_bandits.serving.requests import Layout, all_finite, as_array
-from lightning_bandits.team import ALONE, Team
-from lightning_bandits.types import Examples, Rounds
 
 _ROWS_AT_ONCE = 4096
 _REBUILDS_PER_WINDOW = 10

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from lightning_bandits.algorithm import Fraction, NonNegative, Positive
-from lightning_bandits.settings import Count, Settings, Whole
+from lightning_bandits.config.settings import Count, Settings, Whole
 
 
 class Options(Settings):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_bandits.core.networks.probe import Inputs
 from lightning_bandits.errors import BanditError
-from lightning_bandits.networks.probe import Inputs
 from lightning_bandits.serving.requests import as_array
 
 

@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_bandits import storage
 from lightning_bandits.errors import BanditError
-from lightning_bandits.policy import WRAPPED_MODEL
+from lightning_bandits.io import storage
 from lightning_bandits.serving.decision import Decision
 from lightning_bandits.serving.decision_log import DecisionLog
 from lightning_bandits.serving.export import export_posterior
 from lightning_bandits.serving.learner import Learner, one_round
 from lightning_bandits.serving.options import Options
 from lightning_bandits.serving.pending import Pending, Waiting
+from lightning_bandits.serving.policy import WRAPPED_MODEL
 from lightning_bandits.serving.requests import (
     Candidates,
     Layout,

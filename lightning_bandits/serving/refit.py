@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from lightning_bandits.algorithm import RefitSettings
-from lightning_bandits.history import History
-from lightning_bandits.losses import LOSSES
-from lightning_bandits.networks.module import ModuleNetwork
-from lightning_bandits.refit.base import Refit
-from lightning_bandits.refit.gradient import GradientRefit
+from lightning_bandits.core.history import History
+from lightning_bandits.core.losses import LOSSES
+from lightning_bandits.core.networks.wrapped import ModuleNetwork
+from lightning_bandits.core.refit.base import Refit
+from lightning_bandits.core.refit.gradient import GradientRefit
+from lightning_bandits.core.state import restore
+from lightning_bandits.core.team import Team
+from lightning_bandits.core.types import Examples
 from lightning_bandits.serving.options import Options
-from lightning_bandits.state import restore
-from lightning_bandits.team import Team
-from lightning_bandits.types import Examples
 
 
 class _GroupStep(GradientRefit):

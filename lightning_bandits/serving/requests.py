@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_bandits.core.networks.probe import Inputs
 from lightning_bandits.errors import BanditError
-from lightning_bandits.networks.probe import Inputs
 
 Candidates = Tensor | np.ndarray | Mapping[str, Any]
 """(K, ...) features of K candidates, or a dict of them."""

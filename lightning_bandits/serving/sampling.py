@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lightning_bandits.propensities import win_probabilities
+from lightning_bandits.core.propensities import win_probabilities
 
 SLATE_DRAWS = 4000
 _VALUES_AT_ONCE = 2**20

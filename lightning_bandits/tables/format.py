@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import field_validator
 
-from lightning_bandits.settings import Settings, Whole
+from lightning_bandits.config.settings import Settings, Whole
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 

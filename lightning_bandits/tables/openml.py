@@ -17,7 +17,7 @@ from urllib.request import urlopen
 import pandas as pd
 
 from lightning_bandits.errors import BanditError
-from lightning_bandits.files import cache_folder, replacing
+from lightning_bandits.io.files import cache_folder, replacing
 
 SITE = "https://www.openml.org"
 TIMEOUT_SECONDS = 30.0

@@ -4,15 +4,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from lightning_bandits.agent import Agent
 from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.assembly import build_agent, build_network
+from lightning_bandits.core.agent import Agent
+from lightning_bandits.core.problem import Problem
+from lightning_bandits.core.types import Examples, Feedback, Rounds
 from lightning_bandits.environments.synthetic import SphereEnvironment, WheelEnvironment
 from lightning_bandits.environments.table import TableEnvironment
 from lightning_bandits.errors import BanditError
 from lightning_bandits.fast_agent import FastAgent
-from lightning_bandits.problem import Problem
-from lightning_bandits.types import Examples, Feedback, Rounds
 
 EXACT = {"batches": "full", "optimizer": "sgd", "rate": 0.5, "decay_steps": None, "average": None}
 

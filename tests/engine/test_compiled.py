@@ -10,18 +10,18 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from lightning_bandits.agent import Agent
 from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.assembly import build_agent, build_network
-from lightning_bandits.compiled import choosing, learning, model
-from lightning_bandits.compiled.normals import normals
+from lightning_bandits.core.agent import Agent
+from lightning_bandits.core.history import History
+from lightning_bandits.core.problem import Problem
+from lightning_bandits.core.randomness import Randomness
+from lightning_bandits.core.refit.gradient import GradientRefit
+from lightning_bandits.core.team import Team
+from lightning_bandits.core.types import Examples, Feedback, Rounds
 from lightning_bandits.errors import BanditError
-from lightning_bandits.history import History
-from lightning_bandits.problem import Problem
-from lightning_bandits.randomness import Randomness
-from lightning_bandits.refit.gradient import GradientRefit
-from lightning_bandits.team import Team
-from lightning_bandits.types import Examples, Feedback, Rounds
+from lightning_bandits.kernels import choosing, learning, model
+from lightning_bandits.kernels.normals import normals
 
 SEEDS, ITEMS, ARMS, WINDOW, ROUNDS = (3, 4), 11, 5, 333, 1101  # no size is a whole number of tiles
 NETWORKS = {
@@ -173,7 +173,7 @@ def test_a_run_is_the_same_without_the_kernels(cli, calls, monkeypatch):
 def test_kernels_are_kept_for_the_next_process_and_rebuilt_if_damaged(tmp_path, monkeypatch):
     script = """
 import numpy as np
-from lightning_bandits.compiled.learning import fill_head_sums
+from lightning_bandits.kernels.learning import fill_head_sums
 sums = np.zeros((1, 1, 2))
 fill_head_sums(np.zeros((1, 1)), np.array([[1.0], [0.0], [1.0]]), np.array([0, 1]), True, sums)
 print(sums.ravel().tolist(), len(fill_head_sums.stats.cache_hits))

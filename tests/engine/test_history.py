@@ -2,8 +2,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_bandits.history import History
-from lightning_bandits.types import Examples, Rounds
+from lightning_bandits.core.history import History
+from lightning_bandits.core.types import Examples, Rounds
 
 
 def examples(numbers, valid=None):

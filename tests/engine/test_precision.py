@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from lightning_bandits.features import Factor, FactorShape
-from lightning_bandits.precision import DiagonalPrecision, FullPrecision, make_precision
+from lightning_bandits.core.features import Factor, FactorShape
+from lightning_bandits.core.precision import DiagonalPrecision, FullPrecision, make_precision
 
 
 @given(

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from lightning_bandits.errors import BanditError
-from lightning_bandits.files import cache_folder
+from lightning_bandits.io.files import cache_folder
 from lightning_bandits.logs import cache, yahoo
 from lightning_bandits.logs.open import open_log
 

@@ -7,13 +7,13 @@ import pandas as pd
 import pytest
 
 from lightning_bandits.cli.flags import parse
-from lightning_bandits.config_files import PRESETS, load_config
+from lightning_bandits.config.files import PRESETS, load_config
 from lightning_bandits.environments.table import TableEnvironment
 from lightning_bandits.experiments import comparison
 from lightning_bandits.experiments.comparison_settings import CompareSettings, plan_cells
 from lightning_bandits.experiments.data import load_data
+from lightning_bandits.experiments.reports.curves import growth_exponent
 from lightning_bandits.experiments.tuning import data_changes
-from lightning_bandits.reports.curves import growth_exponent
 
 CONFIG = """
 name: small

@@ -12,14 +12,14 @@ from torch.testing import assert_close
 from lightning_bandits import load_policy
 from lightning_bandits.assembly import build_agent, build_network
 from lightning_bandits.cli.flags import parse
+from lightning_bandits.core.history import History
+from lightning_bandits.core.losses import LOSSES
+from lightning_bandits.core.refit.newton import solve_item_heads
+from lightning_bandits.core.team import ALONE
+from lightning_bandits.core.types import Examples, Rounds
 from lightning_bandits.experiments.data import load_data
 from lightning_bandits.experiments.settings import RunSettings
-from lightning_bandits.history import History
 from lightning_bandits.logs.open import open_log
-from lightning_bandits.losses import LOSSES
-from lightning_bandits.refit.newton import solve_item_heads
-from lightning_bandits.team import ALONE
-from lightning_bandits.types import Examples, Rounds
 
 
 def own_log(path, events, chances, rates, seed=0, cities=("Oslo", "Rome")):
@@ -42,7 +42,7 @@ def test_replay_is_algorithm_5_event_by_event(cli, monkeypatch, partition, initi
     flags += " --refit.batch_size 64 --seeds 3"
     with monkeypatch.context() as patch:
         if compiled:
-            patch.setattr("lightning_bandits.compiled.model.FEWEST_ROWS", 1)
+            patch.setattr("lightning_bandits.kernels.model.FEWEST_ROWS", 1)
         table = pd.read_csv(cli.replay(flags) / "results.csv").query("seed == 1")
 
     settings = parse(RunSettings, ["--config", "replay/plugts.yaml", *flags.split()], "")

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from lightning_bandits import load_policy
 from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.assembly import build_agent, build_network
-from lightning_bandits.config_files import PRESETS
+from lightning_bandits.config.files import PRESETS
 from lightning_bandits.datamodules import TableDataModule
 from lightning_bandits.module import BanditModule
 from lightning_bandits.tables.named import load_named
@@ -191,7 +191,7 @@ def test_a_gpu_chooses_as_the_cpu_does(cli, preset):
 @pytest.mark.parametrize("preset", [name for name in RUN_PRESETS if "replay" not in name])
 def test_no_round_reads_a_value_on_the_host(preset):
     """A meta tensor has no values, so whatever would wait for a GPU fails here."""
-    from lightning_bandits.config_files import load_config
+    from lightning_bandits.config.files import load_config
     from lightning_bandits.environments.table import TableEnvironment
     from lightning_bandits.experiments.settings import RunSettings
 

@@ -7,11 +7,11 @@ import wandb
 import yaml
 
 from lightning_bandits.cli.flags import parse
-from lightning_bandits.config_files import PRESETS
+from lightning_bandits.config.files import PRESETS
 from lightning_bandits.errors import BanditError
+from lightning_bandits.experiments.reports.dashboard import build_dashboard
 from lightning_bandits.experiments.settings import RunSettings
 from lightning_bandits.experiments.tracking import resolve_mode
-from lightning_bandits.reports.dashboard import build_dashboard
 
 KEYS = "round,regret/mean,regret/low,regret/high,reward/mean,posterior/std,refit/loss,speed/rounds_per_second"
 

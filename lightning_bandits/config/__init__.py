@@ -1,0 +1,1 @@
+"""Settings, and the YAML files and class paths that give them."""

@@ -1,0 +1,1 @@
+"""The algorithm in plain PyTorch: networks, refits, precision matrices and the agent that joins them."""

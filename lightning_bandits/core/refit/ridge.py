@@ -1,0 +1,50 @@
+"""The exact refit of a linear model, for LinUCB and LinTS."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_bandits.core.history import History
+from lightning_bandits.core.linalg import flat_index, with_one
+from lightning_bandits.core.networks.mlp import MLP
+from lightning_bandits.core.precision import FullPrecision
+from lightning_bandits.core.refit.base import Refit
+from lightning_bandits.core.state import restore
+from lightning_bandits.core.team import Team
+from lightning_bandits.core.types import Examples
+
+
+class RidgeRefit(Refit):
+    """w = M^-1 (lambda w_1 + sum of r phi), over every example seen."""
+
+    def __init__(self, network: MLP, lam: float) -> None:
+        self.acting = self.network = network
+        (self.layer,) = network.layers
+        weight, bias = network.weights
+        self.precision = FullPrecision(self.layer.feature_shapes(), lam, len(weight), weight.device)
+        self.target = lam * torch.cat([weight, bias.mT], 2).double()
+        self._latest: Tensor | None = None
+
+    def run(self, history: History, fresh: Examples, team: Team) -> None:
+        output, features = self.network.score(fresh.rounds, ("output",))
+        self._latest = (output.squeeze(2) - fresh.reward).square().mean(1) / 2
+        self.precision.update(features)
+        terms = with_one(self.network.inputs(fresh.rounds)).squeeze(2).double() * fresh.reward.unsqueeze(2)
+        if self.layer.blocks == 1:
+            self.target += terms.sum(1, keepdim=True)
+        else:
+            assert fresh.rounds.arms is not None
+            index = flat_index(fresh.rounds.arms, self.layer.blocks)
+            self.target.flatten(0, 1).index_add_(0, index, terms.flatten(0, 1))
+        solution = self.precision.solve(self.target)
+        restore(self.network.weights, [solution[:, :, :-1], solution[:, :, -1:].mT])
+
+    def latest_loss(self) -> Tensor | None:
+        return self._latest
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sums": [self.precision.root, self.target]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        restore(self.state_dict()["sums"], state["sums"])

@@ -1,0 +1,1 @@
+"""Files, saved state, text for other programs, and the limits on input."""

@@ -1,0 +1,156 @@
+"""The kernel that scores every candidate of many events, and keeps only the winners.
+
+One number of 64 lanes takes half of AVX2's registers, so each step stores its result before the next begins.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from lightning_bandits.kernels.jit import kernel, part
+from lightning_bandits.kernels.lanes import LANES, if_above, load, spread, sqrt, store, total
+from lightning_bandits.kernels.layers import climb, fill_lanes, new_tile
+from lightning_bandits.kernels.model import Model
+from lightning_bandits.kernels.projection import new_projection, project
+
+# The rows of `state`: the candidate at hand, the best so far, and a sum that turns NaN unless all scores are finite.
+_MEAN, _VARIANCE, _BARRED, _WINS, _BEST_SCORE, _BEST_DRAW, _BEST_ACTION, _BEST_VARIANCE, _POISON = range(9)
+
+
+@kernel
+def choose(
+    model: Model,
+    catalogue: np.ndarray,
+    root: np.ndarray,
+    context: np.ndarray,
+    arms: np.ndarray,
+    mask: np.ndarray,
+    draws: np.ndarray,
+    thompson: bool,
+    action: np.ndarray,
+    std: np.ndarray,
+) -> bool:
+    """Fill in the events' `action` and its `std`, and say whether all scores were finite.
+
+    An item's row of `catalogue` holds its part of the first layer, its head, and its head's variances.
+    Row i of `root` is that of an upper-triangular R from its diagonal on, and the shared last layer has the
+    variance |R phi|^2. With `thompson` a score is the mean plus `draws` deviations; without, it is one
+    deviation above the mean, and the higher draw wins a tie.
+    """
+    tile, projection, dtype = new_tile(model), new_projection(model), catalogue.dtype
+    users, items = np.ones((catalogue.shape[1], LANES), dtype), np.empty((catalogue.shape[1], LANES), dtype)
+    noise, state = np.zeros((arms.shape[1], LANES), dtype), np.zeros((_POISON + 1, LANES), dtype)
+    events, rows = np.arange(len(context)), np.empty(LANES, np.int64)
+    for start in range(0, len(events), LANES):
+        count = fill_lanes(events, start, rows)
+        project(projection, context, rows, tile)
+        _describe_users(model, tile, users)
+        _transpose(draws[start : start + count], noise)
+        shared = _repeats(arms[start : start + count].ravel(), len(noise)) and _repeats(
+            mask[start : start + count].ravel(), len(noise)
+        )
+        state[:_POISON] = 0
+        store(state, _BEST_SCORE, -np.inf)
+        for candidate in range(arms.shape[1]):
+            if not shared:
+                for lane in range(LANES):
+                    state[_BARRED, lane] = 0 if mask[rows[lane], candidate] else -np.inf
+                    item = _checked(arms[rows[lane], candidate], len(catalogue))
+                    for column in range(len(items)):
+                        items[column, lane] = catalogue[item, column]
+                _posterior(model, root, users, items, tile, state)
+            elif mask[start, candidate]:
+                _posterior(model, root, users, catalogue[_checked(arms[start, candidate], len(catalogue))], tile, state)
+            else:
+                continue
+            _keep_better(state, noise, candidate, thompson)
+        for lane in range(count):
+            action[start + lane], std[start + lane] = state[_BEST_ACTION, lane], np.sqrt(state[_BEST_VARIANCE, lane])
+    return total(load(state, _POISON)) == 0
+
+
+@part
+def _checked(item: int, items: int) -> int:
+    if not 0 <= item < items:
+        raise IndexError("A candidate's number is not among the network's items.")
+    return item
+
+
+@part
+def _describe_users(model: Model, tile: np.ndarray, users: np.ndarray) -> None:
+    """The users' side of the catalogue: their part of the first layer, the head's inputs, and their squares."""
+    first, size, own = model.weights[0], len(model.projection), model.heads.shape[1]
+    for unit in range(len(first)):
+        value = first[unit, 0] * load(tile, 0)
+        for column in range(1, size):
+            value += first[unit, column] * load(tile, column)
+        store(users, unit, value)
+    for column in range(own - 1):
+        store(users, len(first) + column, load(tile, column))
+        store(users, len(first) + own + column, load(tile, column) * load(tile, column))
+
+
+@part
+def _posterior(
+    model: Model, root: np.ndarray, users: np.ndarray, item: np.ndarray, tile: np.ndarray, state: np.ndarray
+) -> None:
+    """The mean and variance of a candidate: one row of the catalogue for all lanes, or a tile of them."""
+    (width, joined), own, last = model.weights[0].shape, model.heads.shape[1], len(tile) - 1
+    for unit in range(width):
+        value = load(users, unit) + load(item, unit)
+        store(tile, joined + unit, if_above(0, value, 0, value))
+    climb(model, tile, 1, joined)
+    store(state, _MEAN, _dot(users, item, width, own) + load(tile, last))
+    store(state, _VARIANCE, _dot(users, item, width + own, own))
+    store(tile, last, 1)  # phi is the last layer's input, and this
+    for unit in range(len(root)):
+        row = len(tile) - len(root) + unit
+        value = root[unit, 0] * load(tile, row)
+        for column in range(1, min(root.shape[1], len(root) - unit)):
+            value += root[unit, column] * load(tile, row + column)
+        store(state, _VARIANCE, value * value + load(state, _VARIANCE))
+
+
+@part
+def _keep_better(state: np.ndarray, noise: np.ndarray, candidate: int, thompson: bool) -> None:
+    deviation = sqrt(load(state, _VARIANCE))
+    score = load(state, _MEAN) + (deviation * load(noise, candidate) if thompson else deviation)
+    store(state, _POISON, 0 * score + load(state, _POISON))
+    score += load(state, _BARRED)
+    store(state, _WINS, if_above(score, load(state, _BEST_SCORE), 1, 0))
+    if not thompson:
+        lucky = if_above(load(noise, candidate), load(state, _BEST_DRAW), 1, load(state, _WINS))
+        store(state, _WINS, if_above(load(state, _BEST_SCORE), score, 0, lucky))
+        _replace(state, _BEST_DRAW, load(noise, candidate))
+    _replace(state, _BEST_SCORE, score)
+    _replace(state, _BEST_ACTION, candidate)
+    _replace(state, _BEST_VARIANCE, load(state, _VARIANCE))
+
+
+@part
+def _replace(state: np.ndarray, row: int, value: Any) -> None:
+    store(state, row, if_above(load(state, _WINS), 0, value, load(state, row)))
+
+
+@part
+def _dot(users: np.ndarray, item: np.ndarray, start: int, count: int) -> Any:
+    value = spread(users.dtype.type(0))
+    for row in range(start, start + count):
+        value += load(users, row) * load(item, row)
+    return value
+
+
+@part
+def _transpose(events: np.ndarray, tile: np.ndarray) -> None:
+    for row in range(len(tile)):
+        for lane in range(len(events)):
+            tile[row, lane] = events[lane, row]
+
+
+@part
+def _repeats(values: np.ndarray, period: int) -> bool:
+    """Neighbouring events mostly share a pool, whose items then need looking up only once."""
+    earlier, later, alike = values[:-period], values[period:], True
+    for at in range(len(later)):
+        alike &= earlier[at] == later[at]
+    return alike
