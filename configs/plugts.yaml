@@ -4,7 +4,7 @@ algorithm: plugts
 seeds: 8
 loss: squared
 lambda: 1     # the prior precision, and the pull towards the starting weights
-nu: 0.003     # a score's variance is nu phi' M^-1 phi
+nu: 0.003     # a score's variance is nu phi' Z^-1 phi
 network:
   hidden: [100]
 explorer:

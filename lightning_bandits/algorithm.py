@@ -103,7 +103,7 @@ class Algorithm(Settings):
     lam: Positive = Field(default=1.0, alias="lambda")
     """The prior precision, and the weight of the penalty towards w_1."""
     nu: NonNegative = 0.003
-    """A score's variance is nu phi' M^-1 phi."""
+    """A score's variance is nu phi' Z^-1 phi."""
     gamma: Positive | None = None
     """The paper's other spelling, used in place of lambda: lambda = gamma m, for width m."""
     tau: NonNegative | None = None

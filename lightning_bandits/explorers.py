@@ -51,7 +51,7 @@ class Explorer:
 
 
 class PosteriorExplorer(Explorer):
-    """Scores around f(x; w) with the variance nu phi' M^-1 phi: a draw, or one deviation above (UCB)."""
+    """Scores around f(x; w) with the variance nu phi' Z^-1 phi: a draw, or one deviation above (UCB)."""
 
     def __init__(
         self,
@@ -142,7 +142,7 @@ class SquareCB(DistributionExplorer):
     def update(self, network: Network, examples: Examples, team: Team = ALONE) -> None:
         valid = examples.valid
         count = torch.full_like(self.seen, len(examples)) if valid is None else valid.sum(1).view(-1, 1, 1)
-        team.total(count)
+        team.all_reduce(count)
         self.seen += count
 
     def forget(self, keep: float) -> None:

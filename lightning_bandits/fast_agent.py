@@ -156,12 +156,12 @@ class _SampleGradient:
         self.refit.latest = self.latest
 
         expected = self.output if self.refit.loss is LOSSES["squared"] else 1 / (1 + np.exp(-self.output))
-        slopes = outputs
-        slopes.fill(0)
-        slopes.put(played, (expected - self.reward) / self.size)
-        np.matmul(slopes, hidden, out=self.for_last)
-        np.matmul(slopes, self.ones.T, out=self.for_last_bias)
-        pulled = np.matmul(slopes.mT, self.last, out=self.pulled)
+        upstream = outputs
+        upstream.fill(0)
+        upstream.put(played, (expected - self.reward) / self.size)
+        np.matmul(upstream, hidden, out=self.for_last)
+        np.matmul(upstream, self.ones.T, out=self.for_last_bias)
+        pulled = np.matmul(upstream.mT, self.last, out=self.pulled)
         pulled *= hidden > 0
         np.matmul(pulled.mT, context, out=self.for_first)
         np.matmul(self.ones, pulled, out=self.for_first_bias)

@@ -1,4 +1,4 @@
-"""The algorithm: choose, refit towards w_1, then update M at the new weights."""
+"""The algorithm: choose, refit towards w_1, then update Z at the new weights."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ _EXAMPLES_AT_ONCE = 4096
 class Agent:
     """One learner per seed, all in one tensor program.
 
-    `timing` says when M takes in a played round: `after` the refit as in the paper, `before` it as in the
+    `timing` says when Z takes in a played round: `after` the refit as in the paper, `before` it as in the
     paper's code, or by a `rebuild` from the whole history after each refit.
     """
 
@@ -55,7 +55,7 @@ class Agent:
             return self._choose(rounds, self.random)
         results = self._poison.new_zeros(2, len(self.seeds), count, dtype=torch.float64)
         self._choose_pieces(rounds, first, results)
-        self.team.total(results)
+        self.team.all_reduce(results)
         return Selection(results[0].long(), results[1])
 
     def observe(self, rounds: Rounds, action: Tensor, feedback: Feedback) -> None:
@@ -79,7 +79,7 @@ class Agent:
             self.rebuild_posterior()
 
     def rebuild_posterior(self) -> None:
-        """Sum M afresh over the history, with features at the current weights."""
+        """Sum Z afresh over the history, with features at the current weights."""
         self.explorer.forget(0)
         if len(self.history):
             self._add(self.history.everything())

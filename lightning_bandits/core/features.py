@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_bandits._moved import formerly
 from lightning_bandits.errors import BanditError, suggestion
 
 
@@ -27,13 +28,14 @@ class FactorShape:
         return self.inputs * self.outputs * self.blocks
 
 
+@formerly(upstream="gradients")
 @dataclass(slots=True)
 class Factor:
-    """slopes (x) inputs, placed in the candidate's block. An axis of 1 stands for all K candidates."""
+    """gradients (x) inputs, placed in the candidate's block. An axis of 1 stands for all K candidates."""
 
     inputs: Tensor | None
     """(S, B, K, i): what the layer is given. None is the constant 1."""
-    slopes: Tensor | None = None
+    gradients: Tensor | None = None
     """(S, B, K, o): the derivative of the network's output for the layer's. None is the constant 1."""
     blocks: int = 1
     index: Tensor | None = None
@@ -41,7 +43,7 @@ class Factor:
 
     def squared_norm(self) -> Tensor | float:
         inputs = 1.0 if self.inputs is None else self.inputs.square().sum(3)
-        return inputs if self.slopes is None else inputs * self.slopes.square().sum(3)
+        return inputs if self.gradients is None else inputs * self.gradients.square().sum(3)
 
     def dense(self) -> Tensor:
         """(S, B, K, blocks * o * i)"""
@@ -54,12 +56,12 @@ class Factor:
 
     def product(self) -> Tensor:
         """(S, B, K, o * i): the values inside the block."""
-        if self.slopes is None:
+        if self.gradients is None:
             assert self.inputs is not None
             return self.inputs
         if self.inputs is None:
-            return self.slopes
-        return (self.slopes.unsqueeze(4) * self.inputs.unsqueeze(3)).flatten(3)
+            return self.gradients
+        return (self.gradients.unsqueeze(4) * self.inputs.unsqueeze(3)).flatten(3)
 
 
 LayerChoice = int | str | Sequence[str]

@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lightning_bandits._moved import formerly
 
+
+@formerly(slope="gradient")
 @dataclass(frozen=True)
 class Loss:
     expected_reward: Callable[[Tensor], Tensor]
@@ -20,7 +23,7 @@ class Loss:
     trusted_step: float
     """How far a Newton step may go."""
 
-    def slope(self, output: Tensor, reward: Tensor) -> Tensor:
+    def gradient(self, output: Tensor, reward: Tensor) -> Tensor:
         """The derivative of `value` for the output."""
         return self.expected_reward(output) - reward
 

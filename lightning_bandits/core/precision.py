@@ -1,6 +1,7 @@
-"""The precision matrix M_t = lambda I + sum of phi phi', as a full matrix, a diagonal, counts or a scalar.
+"""The precision matrix Z_t = lambda I + sum of phi phi', as a full matrix, a diagonal, counts or a scalar.
 
-The paper's Z_t is M_t over the network's width. Every form is held in float64: in float32 a sum stops
+The paper calls it M_t, and its own Z_t is this over the network's width.
+Every form is held in float64: in float32 a sum stops
 growing after 2^24 terms, and nearly collinear features lose the directions that matter.
 """
 
@@ -25,7 +26,7 @@ FULL_LIMIT = 2**20
 class Precision(ABC):
     @abstractmethod
     def variance(self, features: Sequence[Factor]) -> Tensor:
-        """(S, B, K): phi' M^-1 phi. The K axis may be 1 where all candidates share a value."""
+        """(S, B, K): phi' Z^-1 phi. The K axis may be 1 where all candidates share a value."""
 
     @abstractmethod
     def update(self, features: Sequence[Factor], valid: Tensor | None = None, team: Team = ALONE) -> None:
@@ -33,7 +34,7 @@ class Precision(ABC):
 
     @abstractmethod
     def discount(self, keep: float) -> None:
-        """M <- keep M + (1 - keep) lambda I, which never falls below the prior. 0 resets M."""
+        """Z <- keep Z + (1 - keep) lambda I, which never falls below the prior. 0 resets Z."""
 
     @abstractmethod
     def tensors(self) -> list[Tensor]:
@@ -41,7 +42,7 @@ class Precision(ABC):
 
 
 class _HeldAsDiagonal(Precision):
-    """A form whose tensors are entries of M's diagonal, each of which starts at lambda."""
+    """A form whose tensors are entries of Z's diagonal, each of which starts at lambda."""
 
     lam: float
 
@@ -65,7 +66,7 @@ class ScalarPrecision(_HeldAsDiagonal):
     def update(self, features: Sequence[Factor], valid: Tensor | None = None, team: Team = ALONE) -> None:
         rounds = _some_tensor(features).shape[1]
         count = torch.full_like(self.value, rounds) if valid is None else valid.sum(1).view(-1, 1, 1)
-        team.total(count)
+        team.all_reduce(count)
         self.value += count
 
     def tensors(self) -> list[Tensor]:
@@ -97,7 +98,7 @@ class CountPrecision(_HeldAsDiagonal):
             else torch.zeros_like(counts).scatter_add_(1, factor.index.squeeze(2), played)
             for factor, counts in zip(features, self.counts, strict=True)
         ]
-        team.total(*totals)
+        team.all_reduce(*totals)
         torch._foreach_add_(self.counts, totals)
 
     def tensors(self) -> list[Tensor]:
@@ -133,7 +134,7 @@ class DiagonalPrecision(_HeldAsDiagonal):
                 spread = linear(factor.inputs.square(), inverse.flatten(1, 2))
                 if factor.blocks > 1:
                     spread = spread.squeeze(2).unflatten(2, (factor.blocks, -1))
-            parts.append(spread[..., 0] if factor.slopes is None else (factor.slopes.square() * spread).sum(3))
+            parts.append(spread[..., 0] if factor.gradients is None else (factor.gradients.square() * spread).sum(3))
         return sum(parts[1:], parts[0])
 
     def update(self, features: Sequence[Factor], valid: Tensor | None = None, team: Team = ALONE) -> None:
@@ -141,17 +142,17 @@ class DiagonalPrecision(_HeldAsDiagonal):
         for factor, total in zip(features, totals, strict=True):
             ones = total.new_ones(*_some_tensor([factor]).shape[:2], 1, 1)
             inputs = ones if factor.inputs is None else factor.inputs.double().square()
-            slopes = ones if factor.slopes is None else factor.slopes.double().square()
+            upstream = ones if factor.gradients is None else factor.gradients.double().square()
             if valid is not None:
-                slopes = slopes * valid[:, :, None, None]
+                upstream = upstream * valid[:, :, None, None]
             if factor.blocks == 1:
-                total[:, 0].baddbmm_(slopes.squeeze(2).mT, inputs.squeeze(2))
+                total[:, 0].baddbmm_(upstream.squeeze(2).mT, inputs.squeeze(2))
             else:
                 assert factor.index is not None
                 index = flat_index(factor.index, factor.blocks)
-                total.flatten(0, 1).index_add_(0, index, (slopes.mT * inputs).flatten(0, 1))
+                total.flatten(0, 1).index_add_(0, index, (upstream.mT * inputs).flatten(0, 1))
         if team.size > 1:
-            team.total(*totals)
+            team.all_reduce(*totals)
             torch._foreach_add_(self.diagonals, totals)
 
     def tensors(self) -> list[Tensor]:
@@ -159,9 +160,9 @@ class DiagonalPrecision(_HeldAsDiagonal):
 
 
 class FullPrecision(Precision):
-    """Holds a root Q with M^-1 = Q'Q. A variance is then |Q phi|^2, which rounding cannot make negative.
+    """Holds a root Q with Z^-1 = Q'Q. A variance is then |Q phi|^2, which rounding cannot make negative.
 
-    Where phi lies in one arm's block, M is block-diagonal and each block has its own root.
+    Where phi lies in one arm's block, Z is block-diagonal and each block has its own root.
     """
 
     def __init__(self, shapes: Sequence[FactorShape], lam: float, seeds: int, device: torch.device) -> None:
@@ -199,7 +200,7 @@ class FullPrecision(Precision):
         # A large group costs less as one factorisation than as that many rank-one steps.
         members = [phi] if index is None else (phi * (index == b).unsqueeze(3) for b in range(self.blocks))
         increment = torch.stack([outer_sum(rows, rows) for rows in members], 1)
-        team.total(increment)
+        team.all_reduce(increment)
         self._whiten(self._identity + self.root @ increment @ self.root.mT)
 
     def discount(self, keep: float) -> None:
@@ -209,11 +210,11 @@ class FullPrecision(Precision):
             self._whiten(keep * self._identity + (1 - keep) * self.lam * self.root @ self.root.mT)
 
     def solve(self, vectors: Tensor) -> Tensor:
-        """M^-1 v for (S, blocks, width) vectors."""
+        """Z^-1 v for (S, blocks, width) vectors."""
         return (vectors.unsqueeze(2) @ self.root.mT @ self.root).squeeze(2)
 
     def matrix(self) -> Tensor:
-        """(S, blocks, width, width): M itself, for inspection."""
+        """(S, blocks, width, width): Z itself, for inspection."""
         inverse_root = torch.linalg.inv(self.root)
         return inverse_root @ inverse_root.mT
 
@@ -241,7 +242,7 @@ class FullPrecision(Precision):
             roots.index_add_(0, blocks, torch.mul(whitened.mT, step, out=root), alpha=-1)
 
     def _whiten(self, whitened: Tensor) -> None:
-        """Take on the M for which Q M Q' is the given matrix."""
+        """Take on the Z for which Q Z Q' is the given matrix."""
         lower = torch.linalg.cholesky_ex(whitened).L
         self.root.copy_(torch.linalg.solve_triangular(lower, self.root, upper=False))
 
@@ -313,4 +314,4 @@ def _full_layout(shapes: Sequence[FactorShape]) -> tuple[int, int]:
 
 
 def _some_tensor(features: Sequence[Factor]) -> Tensor:
-    return next(part for f in features for part in (f.inputs, f.slopes, f.index) if part is not None)
+    return next(part for f in features for part in (f.inputs, f.gradients, f.index) if part is not None)

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_bandits._moved import formerly
 
+
+@formerly(total="all_reduce")
 @dataclass(frozen=True)
 class Team:
     """Every member holds the same learner and does a share of each sum. The default is to work alone."""
@@ -17,7 +20,7 @@ class Team:
         """This member's rows."""
         return slice(self.rank, None, self.size)
 
-    def total(self, *parts: Tensor) -> None:
+    def all_reduce(self, *parts: Tensor) -> None:
         """Replace each tensor by its sum over the team, in one exchange."""
         if self.size > 1:
             flat = torch.cat([part.flatten() for part in parts])

@@ -78,7 +78,7 @@ def _has_kernel(explorer: Explorer) -> bool:
 
 
 def _uncertainty(precision: Precision, width: int) -> tuple[Tensor, Tensor]:
-    """The root of M^-1 over the shared last layer, and its diagonal over the items' heads if there are any."""
+    """The root of Z^-1 over the shared last layer, and its diagonal over the items' heads if there are any."""
     shared, own = precision.tensors()[0], precision.tensors()[-1]
     own = own.reciprocal().view(*own.shape[:2], -1)
     if not isinstance(precision, FullPrecision | FullPrecisionWithItems):

@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_bandits.kernels.jit import kernel, part
 from lightning_bandits.kernels.lanes import LANES, if_above, load, spread, sqrt, store, total
-from lightning_bandits.kernels.layers import climb, fill_lanes, new_tile
+from lightning_bandits.kernels.layers import fill_lanes, forward, new_tile
 from lightning_bandits.kernels.model import Model
 from lightning_bandits.kernels.projection import new_projection, project
 
@@ -99,7 +99,7 @@ def _posterior(
     for unit in range(width):
         value = load(users, unit) + load(item, unit)
         store(tile, joined + unit, if_above(0, value, 0, value))
-    climb(model, tile, 1, joined)
+    forward(model, tile, 1, joined)
     store(state, _MEAN, _dot(users, item, width, own) + load(tile, last))
     store(state, _VARIANCE, _dot(users, item, width + own, own))
     store(tile, last, 1)  # phi is the last layer's input, and this

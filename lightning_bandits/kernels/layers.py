@@ -28,7 +28,7 @@ def fill_lanes(rows: np.ndarray, start: int, lanes: np.ndarray) -> int:
 
 
 @part
-def climb(model: Model, tile: np.ndarray, depth: int, start: int) -> None:
+def forward(model: Model, tile: np.ndarray, depth: int, start: int) -> None:
     """Apply the layers from `depth` on, whose input begins at row `start`. The last row gets the output."""
     for layer in range(depth, len(model.weights)):
         weight, bias = model.weights[layer], model.biases[layer]
@@ -44,21 +44,21 @@ def climb(model: Model, tile: np.ndarray, depth: int, start: int) -> None:
 
 
 @part
-def descend(model: Model, gradient: Model, tile: np.ndarray, slopes: np.ndarray) -> None:
-    """From the output's slopes in the last row, fill in the other rows' and add to the layers' gradients."""
+def backward(model: Model, gradient: Model, tile: np.ndarray, upstream: np.ndarray) -> None:
+    """From the output's gradients in the last row, fill in the other rows' and add to the layers' gradients."""
     end = len(tile)
     for layer in range(len(model.weights) - 1, -1, -1):
         weight, for_weight, for_bias = model.weights[layer], gradient.weights[layer], gradient.biases[layer]
         outputs, inputs = weight.shape
         end -= outputs
         for unit in range(outputs):
-            for_bias[unit] += total(load(slopes, end + unit))
+            for_bias[unit] += total(load(upstream, end + unit))
         for column in range(inputs):
             row = end - inputs + column
-            slope = weight[0, column] * load(slopes, end)
+            derivative = weight[0, column] * load(upstream, end)
             for unit in range(1, outputs):
-                slope += weight[unit, column] * load(slopes, end + unit)
+                derivative += weight[unit, column] * load(upstream, end + unit)
             value = load(tile, row)
-            store(slopes, row, if_above(value, 0, slope, 0) if layer else slope)
+            store(upstream, row, if_above(value, 0, derivative, 0) if layer else derivative)
             for unit in range(outputs):
-                for_weight[unit, column] += total(value * load(slopes, end + unit))
+                for_weight[unit, column] += total(value * load(upstream, end + unit))

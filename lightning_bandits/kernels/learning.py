@@ -4,7 +4,7 @@ import numpy as np
 
 from lightning_bandits.kernels.jit import kernel, part
 from lightning_bandits.kernels.lanes import LANES, load, store, total
-from lightning_bandits.kernels.layers import climb, descend, fill_lanes, new_tile
+from lightning_bandits.kernels.layers import backward, fill_lanes, forward, new_tile
 from lightning_bandits.kernels.model import Model
 from lightning_bandits.kernels.projection import (
     Projection,
@@ -29,32 +29,32 @@ def add_gradient(
     output: np.ndarray,
 ) -> None:
     """Add the gradient of `scale` times the summed loss, and fill in the `output` that it was taken at."""
-    tile, slopes, lanes = new_tile(model), new_tile(model), np.empty(LANES, np.int64)
+    tile, upstream, lanes = new_tile(model), new_tile(model), np.empty(LANES, np.int64)
     size, own, last = len(model.projection), model.heads.shape[1], len(tile) - 1
     projection = new_projection(model)
     for_projection = new_projection_gradient(projection)
     for start in range(0, len(rows), LANES):
         count = fill_lanes(rows, start, lanes)
         _forward(model, projection, context, items, lanes, tile)
-        store(slopes, last, 0)
+        store(upstream, last, 0)
         for lane in range(count):
             value = tile[last, lane]
             for column in range(own):
                 value += model.heads[items[lanes[lane]], column] * _head_input(tile, size, column, lane)
             output[start + lane] = value
-            slopes[last, lane] = scale * ((_sigmoid(value) if logistic else value) - reward[lanes[lane]])
-        descend(model, gradient, tile, slopes)
+            upstream[last, lane] = scale * ((_sigmoid(value) if logistic else value) - reward[lanes[lane]])
+        backward(model, gradient, tile, upstream)
         for lane in range(count):
-            item, slope = items[lanes[lane]], slopes[last, lane]
+            item, derivative = items[lanes[lane]], upstream[last, lane]
             for column in range(size):
-                gradient.embedding[item, column] += slopes[size + column, lane]
+                gradient.embedding[item, column] += upstream[size + column, lane]
             for column in range(own):
-                gradient.heads[item, column] += slope * _head_input(tile, size, column, lane)
+                gradient.heads[item, column] += derivative * _head_input(tile, size, column, lane)
             for column in range(own - 1):
-                slopes[column, lane] += slope * model.heads[item, column]
-        project_back(projection, for_projection, context, slopes)
+                upstream[column, lane] += derivative * model.heads[item, column]
+        project_back(projection, for_projection, context, upstream)
         for unit in range(size):
-            gradient.projection_bias[unit] += total(load(slopes, unit))
+            gradient.projection_bias[unit] += total(load(upstream, unit))
     add_to(gradient.projection, for_projection)
 
 
@@ -96,7 +96,7 @@ def fill_head_sums(heads: np.ndarray, parts: np.ndarray, starts: np.ndarray, log
         start, stop = starts[item], starts[item + 1]
         if start == stop:
             continue
-        slope, curvature, reward = room[0, start:stop], room[1, start:stop], parts[own + 1, start:stop]
+        derivative, curvature, reward = room[0, start:stop], room[1, start:stop], parts[own + 1, start:stop]
         output = parts[own, start:stop].copy()
         for column in range(own):
             inputs, weight = parts[column, start:stop], heads[item, column]
@@ -104,12 +104,12 @@ def fill_head_sums(heads: np.ndarray, parts: np.ndarray, starts: np.ndarray, log
                 output[at] += weight * inputs[at]
         for at in range(len(output)):
             expected = _sigmoid(output[at]) if logistic else output[at]
-            slope[at], curvature[at] = expected - reward[at], expected - expected * expected if logistic else 1
+            derivative[at], curvature[at] = expected - reward[at], expected - expected * expected if logistic else 1
         for row in range(own):
             inputs = parts[row, start:stop]
             for column in range(row, own):
                 sums[item, row, column] = _dot(curvature, inputs, parts[column, start:stop])
-            sums[item, row, own] = _dot(slope, inputs, parts[own - 1, start:stop])
+            sums[item, row, own] = _dot(derivative, inputs, parts[own - 1, start:stop])
 
 
 @part
@@ -132,7 +132,7 @@ def _forward(
             tile[size + column, lane] = model.embedding[item, column]
         for column in range(model.item_features.shape[1]):
             tile[2 * size + column, lane] = model.item_features[item, column]
-    climb(model, tile, 0, 0)
+    forward(model, tile, 0, 0)
 
 
 @part

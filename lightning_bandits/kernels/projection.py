@@ -28,7 +28,7 @@ class ProjectionGradient(NamedTuple):
     """(groups, d / SIDE, LANES): blocks of SIDE columns by SIDE units."""
     columns: np.ndarray
     """0 to d - 1, and the last again to fill its block."""
-    slopes: np.ndarray
+    upstream: np.ndarray
     """(groups, LANES, SIDE) of scratch."""
 
 
@@ -71,11 +71,11 @@ def project(projection: Projection, context: np.ndarray, rows: np.ndarray, tile:
 
 
 @part
-def project_back(projection: Projection, room: ProjectionGradient, context: np.ndarray, slopes: np.ndarray) -> None:
-    """Add the latest tile's part, given the slopes of its first rows."""
-    _group(slopes, len(projection.bias), room.slopes)
+def project_back(projection: Projection, room: ProjectionGradient, context: np.ndarray, upstream: np.ndarray) -> None:
+    """Add the latest tile's part, given the gradients of its first rows."""
+    _group(upstream, len(projection.bias), room.upstream)
     for group in range(len(room.sums)):
-        sums, right = room.sums[group], room.slopes[group]
+        sums, right = room.sums[group], room.upstream[group]
         for block in range(len(sums)):
             value, columns = load(sums, block), room.columns[block * SIDE :]
             for lane in range(LANES):

@@ -133,7 +133,7 @@ def test_rounds_without_a_mask_and_events_with_nothing_on_offer():
 
 
 def test_a_teams_member_does_the_same_share(monkeypatch):
-    monkeypatch.setattr(Team, "total", lambda *_: None)
+    monkeypatch.setattr(Team, "all_reduce", lambda *_: None)
     compiled, general, offer = make()
     compiled.team = general.team = Team(1, 2)
     play(compiled, general, offer)

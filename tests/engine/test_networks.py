@@ -96,7 +96,7 @@ def test_scores_and_gradients(name, loss, rounds):
     outputs, jacobians = by_autograd(name, network, offered)
     assert_close(network.score(offered)[0], outputs)
     played = chosen(outputs, action).requires_grad_()
-    (slopes,) = torch.autograd.grad(0.3 * LOSSES[loss].value(played, examples.reward).sum(), played)
+    (upstream,) = torch.autograd.grad(0.3 * LOSSES[loss].value(played, examples.reward).sum(), played)
     solvers = [network.gradient(examples, LOSSES[loss], 0.3)]
     if name in ("blocks", "proof"):
         solvers.append(_GroupedGradient(network, examples, LOSSES[loss], 0.3)())
@@ -104,7 +104,7 @@ def test_scores_and_gradients(name, loss, rounds):
         assert_close(output, played.detach())
         for gradient, weight, jacobian in zip(gradients, network.weights, jacobians, strict=True):
             assert gradient.shape == weight.shape and gradient.is_contiguous()
-            assert_close(gradient.flatten(1), (slopes.unsqueeze(2) * chosen(jacobian, action)).sum(1))
+            assert_close(gradient.flatten(1), (upstream.unsqueeze(2) * chosen(jacobian, action)).sum(1))
 
 
 def test_grouped_gradient_in_several_pieces_follows_the_weights():

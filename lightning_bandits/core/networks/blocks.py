@@ -40,7 +40,7 @@ class BlockMLP(MLP):
 class _GroupedGradient:
     """The full-batch gradient for one hidden layer, with each seed's rows grouped by arm.
 
-    With a the active units, g the loss's slopes and x the inputs with a 1, everything follows from one sum
+    With a the active units, g the loss's gradients and x the inputs with a 1, everything follows from one sum
     per arm, A = sum g a x'. Unit j has the gradient v_j A_j for its weights W_j, and W_j . A_j for v_j.
     """
 
@@ -56,8 +56,8 @@ class _GroupedGradient:
         self.sums = torch.empty_like(self.weight)
         self.head = inputs.new_empty(seeds, network.width)
         self.head_bias = inputs.new_zeros(seeds, 1)
-        self.slopes = inputs.new_empty(seeds, count)
-        self.outputs = torch.empty_like(self.slopes)
+        self.upstream = inputs.new_empty(seeds, count)
+        self.outputs = torch.empty_like(self.upstream)
         arms, order = arms.squeeze(2).sort(dim=1, stable=True)
         self.unsort = order.argsort(1)
         # Wide inputs spend their time in the products, which long pieces suit best.
@@ -73,7 +73,7 @@ class _GroupedGradient:
                     self.pieces.append((
                         x[part], x[part].T.contiguous(), reward[part], scratch[: part.stop - start],
                         self.weight[seed, arm], self.sums[seed, arm], self.head[seed], self.head_bias[seed],
-                        self.outputs[seed, part], self.slopes[seed, part],
+                        self.outputs[seed, part], self.upstream[seed, part],
                     ))  # fmt: skip
 
     def __call__(self) -> Gradient:
@@ -92,13 +92,13 @@ class _GroupedGradient:
         outputs = self.outputs.gather(1, self.unsort)
         if first.bias is None:
             return [for_first, for_last], outputs
-        for_last_bias = self.slopes.sum(1).mul_(self.scale).view(-1, 1, 1)
+        for_last_bias = self.upstream.sum(1).mul_(self.scale).view(-1, 1, 1)
         return [for_first, pulled[:, :, inputs:].sum(1), for_last, for_last_bias], outputs
 
     @torch.inference_mode()
     def _sum_pieces(self) -> None:
-        for x, columns, reward, hidden, weight, sums, head, head_bias, output, slopes in self.pieces:
+        for x, columns, reward, hidden, weight, sums, head, head_bias, output, upstream in self.pieces:
             torch.mm(x, weight, out=hidden).relu_()
             torch.addmv(head_bias, hidden, head, out=output)
-            torch.sub(self.loss.expected_reward(output), reward, out=slopes)
-            sums.addmm_(columns * slopes, hidden.sign_(), alpha=self.scale)
+            torch.sub(self.loss.expected_reward(output), reward, out=upstream)
+            sums.addmm_(columns * upstream, hidden.sign_(), alpha=self.scale)

@@ -28,7 +28,7 @@ class EmbeddingMLP(MLP):
         """`embedding` is (S, items, e) and `item_features` (items, f), where f may be 0.
 
         `item_heads` (S, items, e + 1) are each item's own weights in the last layer, on the projected user
-        and a 1. Their entries of M grow only when the item is shown, which is how the last layer's
+        and a 1. Their entries of Z grow only when the item is shown, which is how the last layer's
         uncertainty knows that an item is new.
         """
         super().__init__(layers)
@@ -45,9 +45,9 @@ class EmbeddingMLP(MLP):
         if items.is_cpu and items.shape[1] > 1 and items.shape[2] > 1 and torch.equal(items[:, 1:], items[:, :-1]):
             items = items[:, :1]
         user = self.user.forward(context, None)
-        output, hidden = self._climb(self._first_layer(user, items), None, dropout)
+        output, hidden = self._forward(self._first_layer(user, items), None, dropout)
         joined = self._join(user, items) if "hidden1" in layers else user
-        factors, slopes = self._factors([joined, *hidden], None, layers)
+        factors, upstream = self._factors([joined, *hidden], None, layers)
         heads = None
         if self.item_heads is not None:
             heads, head_inputs = take_rows(self.item_heads, items), with_one(user)
@@ -55,8 +55,8 @@ class EmbeddingMLP(MLP):
             if "output" in layers:
                 factors.append(Factor(head_inputs, None, self.item_heads.shape[1], items))
         if "user" in layers or "item" in layers:
-            assert slopes is not None
-            for_user, for_item = self._pull(slopes)
+            assert upstream is not None
+            for_user, for_item = self._pull(upstream)
             if "item" in layers:
                 factors.insert(0, Factor(None, for_item, self.embedding.shape[1], items))
             if "user" in layers:
@@ -77,16 +77,16 @@ class EmbeddingMLP(MLP):
         items, context = _items(examples.rounds), self.inputs(examples.rounds)
         user = self.user.forward(context, None)
         joined = self._join(user, items)
-        output, hidden = self._climb(self.layers[0].forward(joined, None), None, dropout)
+        output, hidden = self._forward(self.layers[0].forward(joined, None), None, dropout)
         if self.item_heads is not None:
             heads, head_inputs = take_rows(self.item_heads, items), with_one(user)
             output = output + dot_each(head_inputs, heads)
-        slopes = loss.slope(output.squeeze(2), examples.reward).mul_(scale)
-        gradients, first_slopes = self._descend([joined, *hidden], slopes, None, dropout)
-        for_user, for_item = self._pull(first_slopes)
+        upstream = loss.gradient(output.squeeze(2), examples.reward).mul_(scale)
+        gradients, for_first = self._backward([joined, *hidden], upstream, None, dropout)
+        for_user, for_item = self._pull(for_first)
         if self.item_heads is not None:
-            for_user = for_user.addcmul(heads[..., :-1], slopes[:, :, None, None])
-            gradients.append(_by_item(self.item_heads, items, head_inputs * slopes[:, :, None, None]))
+            for_user = for_user.addcmul(heads[..., :-1], upstream[:, :, None, None])
+            gradients.append(_by_item(self.item_heads, items, head_inputs * upstream[:, :, None, None]))
         for_projection = self.user.backward(context, for_user, None)[0]
         return [*for_projection, _by_item(self.embedding, items, for_item), *gradients], output.squeeze(2)
 
@@ -114,10 +114,10 @@ class EmbeddingMLP(MLP):
         embedded = take_rows(self.embedding, items)
         return torch.cat([embedded, self.item_features[items]], 3) if self.item_features.shape[1] else embedded
 
-    def _pull(self, slopes: Tensor) -> tuple[Tensor, Tensor]:
-        """The slopes of the projected user and of the embedding, from those of the first hidden layer."""
+    def _pull(self, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of the projected user and of the embedding, from those of the first hidden layer."""
         size = self.embedding.shape[2]
-        pulled = linear(slopes, self.layers[0].weight[:, :, : 2 * size].mT)
+        pulled = linear(upstream, self.layers[0].weight[:, :, : 2 * size].mT)
         return pulled[..., :size], pulled[..., size:]
 
 
@@ -126,7 +126,7 @@ def _items(rounds: Rounds) -> Tensor:
     return rounds.arms
 
 
-def _by_item(table: Tensor, items: Tensor, slopes: Tensor) -> Tensor:
-    """Sum the examples' (S, B, 1, width) slopes into a tensor shaped like the (S, items, width) table."""
-    slopes = slopes.squeeze(2)
-    return torch.zeros_like(table).scatter_add_(1, items.expand_as(slopes), slopes)
+def _by_item(table: Tensor, items: Tensor, upstream: Tensor) -> Tensor:
+    """Sum the examples' (S, B, 1, width) gradients into a tensor shaped like the (S, items, width) table."""
+    upstream = upstream.squeeze(2)
+    return torch.zeros_like(table).scatter_add_(1, items.expand_as(upstream), upstream)

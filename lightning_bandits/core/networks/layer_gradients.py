@@ -76,22 +76,22 @@ class LayerGradients:
         taken: dict[str, tuple[Tensor, Tensor]] = {}
 
         def tap(name: str, given: Tensor, output: Tensor) -> Tensor:
-            # The slope of an added zero is the output's, even if the layer is frozen or a ReLU overwrites it.
+            # The gradient of an added zero is the output's, even if the layer is frozen or a ReLU overwrites it.
             taken[name] = given.detach(), torch.zeros_like(output, requires_grad=True)
             return output + taken[name][1]
 
         with torch.inference_mode(False), torch.enable_grad():
             hidden, output = probe.run(inputs, {n: partial(tap, n) for n in names if n in self._factored})
-            slopes = differentiate(_own(output, arms).sum(), [zero for _, zero in taken.values()])
+            upstream = differentiate(_own(output, arms).sum(), [zero for _, zero in taken.values()])
             factors = self._written_out(probe, inputs, arms, [name for name in names if name not in taken])
-        for (name, (given, _)), slope in zip(taken.items(), slopes, strict=True):
+        for (name, (given, _)), derivative in zip(taken.items(), upstream, strict=True):
             layer = probe.layers[name]
             if isinstance(layer, nn.Embedding):
                 if layer.padding_idx is not None:
-                    slope = slope * (given != layer.padding_idx).unsqueeze(1)
-                factors[name] = Factor(None, slope, layer.num_embeddings, given.long())
+                    derivative = derivative * (given != layer.padding_idx).unsqueeze(1)
+                factors[name] = Factor(None, derivative, layer.num_embeddings, given.long())
             else:
-                factors[name] = Factor(with_bias(given, layer), slope)
+                factors[name] = Factor(with_bias(given, layer), derivative)
         return hidden.detach(), output.detach(), [factors[name] for name in names]
 
     def _written_out(self, probe: Probe, inputs: Inputs, arms: Tensor | None, names: list[str]) -> dict[str, Factor]:

@@ -45,28 +45,28 @@ class Layer:
             outputs = outputs.gather(2, arms.unsqueeze(3).expand(-1, -1, -1, outputs.shape[3]))
         return outputs if shared is None else outputs + shared.unsqueeze(1)
 
-    def backward(self, inputs: Tensor, slopes: Tensor, arms: Tensor | None) -> tuple[list[Tensor], Tensor]:
-        """The gradients for `tensors()` on played rounds, and the slopes laid out over all blocks."""
-        spread = slopes
+    def backward(self, inputs: Tensor, upstream: Tensor, arms: Tensor | None) -> tuple[list[Tensor], Tensor]:
+        """The gradients for `tensors()` on played rounds, and the gradients laid out over all blocks."""
+        spread = upstream
         if self.blocks > 1:
             assert arms is not None
-            seeds, rounds, _, outputs = slopes.shape
-            spread = slopes.new_zeros(seeds, rounds, self.blocks, outputs)
-            spread = spread.scatter_(2, arms.unsqueeze(3).expand_as(slopes), slopes).view(seeds, rounds, 1, -1)
+            seeds, rounds, _, outputs = upstream.shape
+            spread = upstream.new_zeros(seeds, rounds, self.blocks, outputs)
+            spread = spread.scatter_(2, arms.unsqueeze(3).expand_as(upstream), upstream).view(seeds, rounds, 1, -1)
         gradients = [outer_sum(spread, inputs)]
         if self.bias is not None:
-            gradients.append((slopes if self.shares_bias else spread).sum(1))
+            gradients.append((upstream if self.shares_bias else spread).sum(1))
         return gradients, spread
 
     def output_row(self, arms: Tensor | None) -> Tensor:
         """(S, B, K, i): the weights behind each candidate's single output. B and K may be 1."""
         return self.weight.unsqueeze(1) if arms is None or self.blocks == 1 else take_rows(self.weight, arms)
 
-    def factors(self, inputs: Tensor, slopes: Tensor | None, arms: Tensor | None) -> list[Factor]:
+    def factors(self, inputs: Tensor, upstream: Tensor | None, arms: Tensor | None) -> list[Factor]:
         if self.shares_bias:
             constant = torch.ones_like(inputs[..., :1])
-            return [Factor(inputs, slopes, self.blocks, arms), Factor(constant, slopes)]
-        return [Factor(inputs if self.bias is None else with_one(inputs), slopes, self.blocks, arms)]
+            return [Factor(inputs, upstream, self.blocks, arms), Factor(constant, upstream)]
+        return [Factor(inputs if self.bias is None else with_one(inputs), upstream, self.blocks, arms)]
 
     def feature_shapes(self) -> list[FactorShape]:
         inputs = self.weight.shape[2]

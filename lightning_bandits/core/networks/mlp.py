@@ -37,7 +37,7 @@ class MLP(Network):
         self, rounds: Rounds, layers: tuple[str, ...] = (), dropout: Dropout | None = None
     ) -> tuple[Tensor, list[Factor]]:
         inputs = self.inputs(rounds)
-        output, hidden = self._climb(self.layers[0].forward(inputs, rounds.arms), rounds.arms, dropout)
+        output, hidden = self._forward(self.layers[0].forward(inputs, rounds.arms), rounds.arms, dropout)
         return output, self._factors([inputs, *hidden], rounds.arms, layers)[0]
 
     def scoring(self) -> torch.inference_mode:
@@ -48,12 +48,12 @@ class MLP(Network):
 
     def gradient(self, examples: Examples, loss: Loss, scale: float, dropout: Dropout | None = None) -> Gradient:
         inputs, arms = self.inputs(examples.rounds), examples.rounds.arms
-        output, hidden = self._climb(self.layers[0].forward(inputs, arms), arms, dropout)
+        output, hidden = self._forward(self.layers[0].forward(inputs, arms), arms, dropout)
         output = output.squeeze(2)
-        slopes = loss.slope(output, examples.reward).mul_(scale)
-        return self._descend([inputs, *hidden], slopes, arms, dropout)[0], output
+        upstream = loss.gradient(output, examples.reward).mul_(scale)
+        return self._backward([inputs, *hidden], upstream, arms, dropout)[0], output
 
-    def _climb(self, values: Tensor, arms: Tensor | None, dropout: Dropout | None) -> tuple[Tensor, list[Tensor]]:
+    def _forward(self, values: Tensor, arms: Tensor | None, dropout: Dropout | None) -> tuple[Tensor, list[Tensor]]:
         """From the first layer's result to the (S, B, K) output, with each later layer's input."""
         hidden = []
         for layer in self.layers[1:]:
@@ -64,36 +64,36 @@ class MLP(Network):
             values = layer.forward(values, arms)
         return values.squeeze(3), hidden
 
-    def _descend(
-        self, inputs: list[Tensor], slopes: Tensor, arms: Tensor | None, dropout: Dropout | None
+    def _backward(
+        self, inputs: list[Tensor], upstream: Tensor, arms: Tensor | None, dropout: Dropout | None
     ) -> tuple[list[Tensor], Tensor]:
-        """Backpropagate (S, B) slopes: every layer's gradients, and the slopes of the first's result."""
+        """Backpropagate (S, B) gradients: every layer's gradients, and the gradients of the first's result."""
         gradients: list[Tensor] = []
-        slopes = slopes[:, :, None, None]
+        upstream = upstream[:, :, None, None]
         for depth in reversed(range(len(self.layers))):
             layer = self.layers[depth]
-            own, slopes = layer.backward(inputs[depth], slopes, arms)
+            own, upstream = layer.backward(inputs[depth], upstream, arms)
             gradients[:0] = own
             if depth:
                 factor = (self.gain if layer is self.layers[-1] else 1) / (1 - dropout.rate if dropout else 1)
-                slopes = linear(slopes if factor == 1 else slopes * factor, layer.weight.mT)
-                slopes = _relu_backward(slopes, inputs[depth], 0)
-        return gradients, slopes
+                upstream = linear(upstream if factor == 1 else upstream * factor, layer.weight.mT)
+                upstream = _relu_backward(upstream, inputs[depth], 0)
+        return gradients, upstream
 
     def _factors(
         self, inputs: list[Tensor], arms: Tensor | None, layers: tuple[str, ...]
     ) -> tuple[list[Factor], Tensor | None]:
-        """The named layers' factors, and the slopes of the lowest layer that had to be reached."""
+        """The named layers' factors, and the gradients of the lowest layer that had to be reached."""
         factors: list[Factor] = []
-        slopes = None
+        upstream = None
         # A name without a depth belongs to something that feeds the first layer.
         lowest = self._depths.get(layers[0], 0) if layers else len(self.layers)
         for name, depth in reversed(self._depths.items()):
             layer = self.layers[depth]
             if name in layers:
-                factors[:0] = layer.factors(inputs[depth], slopes, arms)
+                factors[:0] = layer.factors(inputs[depth], upstream, arms)
             if depth <= lowest:
                 break
-            pulled = layer.output_row(arms) * self.gain if slopes is None else linear(slopes, layer.weight.mT)
-            slopes = _relu_backward(pulled, inputs[depth], 0)
-        return factors, slopes
+            pulled = layer.output_row(arms) * self.gain if upstream is None else linear(upstream, layer.weight.mT)
+            upstream = _relu_backward(pulled, inputs[depth], 0)
+        return factors, upstream

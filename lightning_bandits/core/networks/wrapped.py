@@ -102,8 +102,8 @@ class ModuleNetwork(Network):
                     assert examples.rounds.arms is not None
                     output = output.gather(1, examples.rounds.arms[seed].clone())
                 outputs.append(output.detach().squeeze(1))
-                slopes = loss.slope(outputs[-1], examples.reward[seed]) * scale
-                parts = differentiate((output.squeeze(1) * slopes).sum(), _trainable(probe.module))
+                upstream = loss.gradient(outputs[-1], examples.reward[seed]) * scale
+                parts = differentiate((output.squeeze(1) * upstream).sum(), _trainable(probe.module))
                 with torch.inference_mode(gradients[0].is_inference()):
                     for gradient, part in zip(gradients, parts, strict=False):
                         gradient[seed] = part
@@ -156,4 +156,4 @@ def _join_factors(factors: Sequence[Factor], rounds: int) -> Factor:
         parts = [getattr(factor, field) for factor in factors]
         return None if parts[0] is None else _join(parts, rounds)
 
-    return Factor(join("inputs"), join("slopes"), factors[0].blocks, join("index"))
+    return Factor(join("inputs"), join("gradients"), factors[0].blocks, join("index"))

@@ -52,7 +52,7 @@ class GradientRefit(Refit):
                 moment.zero_()
             self.steps_taken = 0
         for (gradients, output), reward in self._gradients(history, len(fresh), team):
-            team.total(*gradients)
+            team.all_reduce(*gradients)
             self.step(gradients, len(history))
             self.latest = output, reward
         if self.schedule.newton_steps:

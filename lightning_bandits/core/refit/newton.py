@@ -36,7 +36,7 @@ def take_newton_steps(
     identity = torch.eye(heads.shape[2], dtype=heads.dtype, device=heads.device)
     for _ in range(steps):
         sums = sums_now()
-        team.total(sums)
+        team.all_reduce(sums)
         hessian = sums[..., :-1] + sums[..., :-1].triu(1).mT + lam * identity
         step = torch.linalg.solve_ex(hessian, sums[..., -1] + lam * heads).result
         # Far from the solution the logistic loss is flatter than near it, and a whole step overshoots.
@@ -58,7 +58,7 @@ def head_sums(network: EmbeddingMLP, examples: Examples, loss: Loss) -> HeadSums
         sums = heads.new_zeros(size, size + 1, len(heads) * heads.shape[1])
         for row in range(size):
             sums[row, row:size].index_add_(1, index, weighted[row] * columns[row:])
-        sums[:, size].index_add_(1, index, columns * loss.slope(output.squeeze(2), examples.reward).flatten())
+        sums[:, size].index_add_(1, index, columns * loss.gradient(output.squeeze(2), examples.reward).flatten())
         return sums.movedim(2, 0).unflatten(0, heads.shape[:2])
 
     return sums_now

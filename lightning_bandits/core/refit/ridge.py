@@ -16,7 +16,7 @@ from lightning_bandits.core.types import Examples
 
 
 class RidgeRefit(Refit):
-    """w = M^-1 (lambda w_1 + sum of r phi), over every example seen."""
+    """w = Z^-1 (lambda w_1 + sum of r phi), over every example seen."""
 
     def __init__(self, network: MLP, lam: float) -> None:
         self.acting = self.network = network
