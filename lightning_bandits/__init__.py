@@ -7,14 +7,47 @@ from lightning_bandits import _moved
 from lightning_bandits.errors import BanditError
 
 if TYPE_CHECKING:
+    from lightning_bandits.algorithm import Algorithm
+    from lightning_bandits.callbacks.posterior import PosteriorCallback
+    from lightning_bandits.datamodules import (
+        BanditDataModule,
+        ReplayDataModule,
+        SphereDataModule,
+        TableDataModule,
+        WheelDataModule,
+    )
+    from lightning_bandits.module import BanditModule
     from lightning_bandits.serving.decision import Decision
     from lightning_bandits.serving.plugts import PlugTS, PlugTSG, PlugTSP
     from lightning_bandits.serving.policy import load_policy
 
-__all__ = ["BanditError", "Decision", "PlugTS", "PlugTSG", "PlugTSP", "load_policy"]
+__all__ = [
+    "Algorithm",
+    "BanditDataModule",
+    "BanditError",
+    "BanditModule",
+    "Decision",
+    "PlugTS",
+    "PlugTSG",
+    "PlugTSP",
+    "PosteriorCallback",
+    "ReplayDataModule",
+    "SphereDataModule",
+    "TableDataModule",
+    "WheelDataModule",
+    "load_policy",
+]
 
 # Imported on first use, so that `lightning-bandits --help` does not wait for torch.
 _HOMES = {
+    "Algorithm": "algorithm",
+    "BanditDataModule": "datamodules",
+    "BanditModule": "module",
+    "PosteriorCallback": "callbacks.posterior",
+    "ReplayDataModule": "datamodules",
+    "SphereDataModule": "datamodules",
+    "TableDataModule": "datamodules",
+    "WheelDataModule": "datamodules",
     "Decision": "serving.decision",
     "PlugTS": "serving.plugts",
     "PlugTSG": "serving.plugts",

@@ -6,6 +6,7 @@ from functools import wraps
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -15,18 +16,20 @@ MOVED = {
     "agent": "core.agent",
     "class_paths": "config.class_paths",
     "compiled": "kernels",
-    "compiled.agent": "kernels.agent",
-    "compiled.refit": "kernels.refit",
     "config_files": "config.files",
+    "core.networks.base": "core.contracts",
+    "core.problem": "core.types",
+    "core.refit.base": "core.contracts",
+    "environments.base": "core.contracts",
     "features": "core.features",
     "files": "io.files",
     "history": "core.history",
     "limits": "io.limits",
     "linalg": "core.linalg",
     "losses": "core.losses",
-    "metrics": "evaluation.metrics",
+    "metrics": "training.metrics",
     "networks": "core.networks",
-    "networks.base": "core.networks.base",
+    "networks.base": "core.contracts",
     "networks.blocks": "core.networks.blocks",
     "networks.configured": "core.networks.configured",
     "networks.embedding": "core.networks.embedding",
@@ -37,11 +40,11 @@ MOVED = {
     "networks.probe": "core.networks.probe",
     "policy": "serving.policy",
     "precision": "core.precision",
-    "problem": "core.problem",
+    "problem": "core.types",
     "propensities": "core.propensities",
     "randomness": "core.randomness",
     "refit": "core.refit",
-    "refit.base": "core.refit.base",
+    "refit.base": "core.contracts",
     "refit.gradient": "core.refit.gradient",
     "refit.newton": "core.refit.newton",
     "refit.ridge": "core.refit.ridge",
@@ -51,7 +54,7 @@ MOVED = {
     "reports.dashboard": "experiments.reports.dashboard",
     "reports.evaluation": "experiments.reports.evaluation",
     "reports.run_folder": "experiments.reports.run_folder",
-    "results": "evaluation.results",
+    "results": "training.results",
     "settings": "config.settings",
     "state": "core.state",
     "storage": "io.storage",
@@ -61,13 +64,24 @@ MOVED = {
 }
 """An old path gives the very module that is at the new one."""
 
+MERGED = {
+    "compiled.agent": {"CompiledAgent": "core.agent:Agent"},
+    "compiled.refit": {"CompiledRefit": "core.refit.gradient:GradientRefit"},
+    "fast_agent": {"FastAgent": "core.agent:Agent", "is_default_recipe": "kernels:is_default_recipe"},
+}
+"""Modules that are gone, with what now does the work of each of their names."""
+
 
 class _Finder(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name.startswith(_ROOT) and name.removeprefix(_ROOT) in MOVED else None
+        return ModuleSpec(name, self) if name.startswith(_ROOT) and name.removeprefix(_ROOT) in MOVED | MERGED else None
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = import_module(_ROOT + MOVED[module.__name__.removeprefix(_ROOT)])
+        old = module.__name__.removeprefix(_ROOT)
+        if old in MOVED:
+            sys.modules[module.__name__] = import_module(_ROOT + MOVED[old])
+        for name, home in MERGED.get(old, {}).items():
+            setattr(module, name, resolve_name(_ROOT + home))
 
 
 def install() -> None:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from lightning_bandits.config.presets import preset_names
 from lightning_bandits.config.settings import Arguments, Count, Settings, Whole
 
 Positive = Annotated[float, Field(gt=0)]
@@ -44,7 +45,7 @@ class ExplorerSettings(Settings):
     """The form of Z. auto is full up to 2^20 entries a seed, and diagonal above. counts is scalar with
     one number for each arm or item that has weights of its own."""
     timing: Literal["after", "before", "rebuild"] = "after"
-    """Z takes in a round after the refit or before it, or is rebuilt from the history after each refit."""
+    """Z is updated after the refit or before it, or is rebuilt from the history after each refit."""
     discount: Fraction = 1.0
     """The share of Z, above its prior, that is kept at each update."""
     scale_by_lambda: bool = False
@@ -93,11 +94,20 @@ class RefitSettings(Settings):
     """With network.item_heads: steps of Newton's method on those weights, at the end of each refit."""
     window: Count | None = None
     """Train on only this many of the newest rows. Replay's window is its initial set."""
+    class_path: str | None = None
+    """Your own Refit in place of a solver, or a torch.optim.Optimizer for its steps, as package.module.Class."""
+    init_args: Arguments = {}
+    """Its arguments."""
 
 
 class Algorithm(Settings):
+    """A network, a rule for exploring and a way to refit. The defaults are `plugts.yaml`'s.
+
+    The arguments are the fields below, and a group may be a dict: `Algorithm(nu=0.01, network={"hidden": [64]})`.
+    """
+
     algorithm: str = "plugts"
-    """The name to report."""
+    """The name to report. An explorer or refit of your own replaces a preset's name with that of its class."""
     loss: Literal["squared", "logistic"] = "squared"
     """logistic is for rewards between 0 and 1; scores are then drawn on the logit."""
     lam: Positive = Field(default=1.0, alias="lambda")
@@ -116,6 +126,23 @@ class Algorithm(Settings):
         lam = self.lam if self.gamma is None else self.gamma * width
         nu = self.nu if self.tau is None else self.tau**2 * lam / width
         return lam, nu * lam if self.explorer.scale_by_lambda else nu
+
+    @property
+    def class_paths(self) -> list[str]:
+        """The classes of your own that it names. Building it imports them."""
+        return [part.class_path for part in (self.network, self.explorer, self.refit) if part.class_path]
+
+    def named_after(self, *parts: str) -> Self:
+        """With the names of a user's own parts, unless the user has given it a name."""
+        if not parts or self.algorithm not in preset_names():
+            return self
+        return self.model_copy(update={"algorithm": "+".join(parts)})
+
+    @model_validator(mode="after")
+    def _name_own_parts(self) -> Self:
+        paths = filter(None, (self.explorer.class_path, self.refit.class_path))
+        vars(self)["algorithm"] = self.named_after(*(path.rpartition(".")[2] for path in paths)).algorithm
+        return self
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

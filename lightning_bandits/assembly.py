@@ -1,32 +1,37 @@
 """Building an agent from an algorithm's settings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from lightning_bandits import explorers
 from lightning_bandits.algorithm import Algorithm
-from lightning_bandits.config.class_paths import instantiate
+from lightning_bandits.config.class_paths import construct, find_class, instantiate
 from lightning_bandits.core.agent import Agent
+from lightning_bandits.core.contracts import Brief, Explorer, Kernel, Network, Refit
 from lightning_bandits.core.features import choose_layers
 from lightning_bandits.core.history import History
 from lightning_bandits.core.losses import LOSSES
-from lightning_bandits.core.networks.base import Network
 from lightning_bandits.core.networks.blocks import BlockMLP
+from lightning_bandits.core.networks.configured import OwnNetwork, configured_network
 from lightning_bandits.core.networks.embedding import EmbeddingMLP
 from lightning_bandits.core.networks.layers import Initialiser, Layer
 from lightning_bandits.core.networks.mlp import MLP
 from lightning_bandits.core.precision import make_precision
-from lightning_bandits.core.problem import Problem
-from lightning_bandits.core.refit.base import Refit
 from lightning_bandits.core.refit.gradient import GradientRefit
+from lightning_bandits.core.refit.own import OptimizerRefit
 from lightning_bandits.core.refit.ridge import RidgeRefit
 from lightning_bandits.core.team import ALONE, Team
+from lightning_bandits.core.types import Problem
 from lightning_bandits.errors import BanditError
-from lightning_bandits.fast_agent import FastAgent, is_default_recipe
-from lightning_bandits.kernels.agent import CompiledAgent
-from lightning_bandits.kernels.refit import CompiledRefit
+from lightning_bandits.kernels import pick_kernel
+
+OwnRefit = Optimizer | Callable[..., Optimizer]
+"""A Refit; or a torch optimiser for the gradient steps, as an object or as a function of the parameters."""
 
 
 def build_agent(
@@ -35,16 +40,25 @@ def build_agent(
     seeds: Sequence[int],
     history: History | None = None,
     team: Team = ALONE,
+    *,
+    explorer: Explorer | None = None,
+    refit: OwnRefit | None = None,
+    kernel: Kernel | None = None,
 ) -> Agent:
-    lam, nu = settings.lambda_and_nu(network.width)
-    explorer, refit = _explorer(settings, network, lam, nu), _refit(settings, network, lam, seeds)
+    """The agent that the settings describe, around a network from `build_network`.
+
+    An `explorer` or a `refit` replaces the settings' own. `kernel=Kernel()` keeps
+    all arithmetic in torch.
+    """
+    brief = Brief(network, list(seeds), *settings.lambda_and_nu(network.width), LOSSES[settings.loss])
+    kernel = kernel or pick_kernel(network)
+    explorer = explorer or _explorer(settings, brief)
+    explorer.setup(brief)
     history = History(settings.refit.window) if history is None else history
-    kind: type[Agent] = Agent
-    if is_default_recipe(network, explorer, refit, history):
-        kind = FastAgent
-    elif _has_kernels(network):
-        kind = CompiledAgent
-    return kind(network, explorer, refit, history, seeds, settings.explorer.timing, settings.explorer.discount, team)
+    timing, discount = settings.explorer.timing, settings.explorer.discount
+    return Agent(
+        network, explorer, _refit(settings, brief, refit, kernel), history, seeds, timing, discount, team, kernel
+    )
 
 
 def build_network(
@@ -53,19 +67,29 @@ def build_network(
     seeds: Sequence[int],
     device: torch.device | str = "cpu",
     dtype: torch.dtype = torch.float32,
+    own: OwnNetwork | None = None,
 ) -> Network:
+    """The network that the settings describe, or your `own`, once for each seed."""
     if settings.loss == "logistic" and not problem.unit_rewards:
         raise BanditError("The logistic loss needs rewards between 0 and 1. Set --loss squared for this data.")
-    options = settings.network
-    if options.class_path is not None:
-        from lightning_bandits.core.networks.configured import configured_network
+    if isinstance(own, Network):
+        network = own.to(device, dtype)
+    elif own is not None or settings.network.class_path is not None:
+        network = configured_network(settings, problem, seeds, torch.device(device), dtype, own)
+    else:
+        network = _built_in(settings, problem, seeds, device, dtype)
+    network.problem = problem
+    return network
 
-        return configured_network(settings, problem, seeds, torch.device(device), dtype)
+
+def _built_in(
+    settings: Algorithm, problem: Problem, seeds: Sequence[int], device: torch.device | str, dtype: torch.dtype
+) -> Network:
+    options = settings.network
     make, hidden = Initialiser(seeds, torch.device(device), dtype), options.hidden
-    is_table = not problem.candidate_size and problem.item_features is None
-    if options.kind != "auto" and not is_table:
+    if options.kind != "auto" and not problem.is_table:
         raise BanditError(f"network.kind {options.kind} is for labelled tables only.")
-    if options.item_heads and problem.item_features is None:
+    if options.item_heads and not problem.is_replay:
         raise BanditError("network.item_heads is for click logs only.")
     if options.kind == "proof":
         first = make.mirrored(2 * problem.context_size, hidden[0], problem.arms)
@@ -82,7 +106,7 @@ def build_network(
 
     if options.kind == "blocks":
         return BlockMLP([make.default(problem.context_size, hidden[0], problem.arms), *stack(hidden)])
-    if is_table:
+    if problem.is_table:
         return MLP(stack([problem.context_size, *hidden], problem.arms))
     if problem.item_features is None:
         return MLP(stack([problem.candidate_size, *hidden]))
@@ -104,21 +128,18 @@ def build_network(
     )
 
 
-def _has_kernels(network: Network) -> bool:
-    return type(network) is EmbeddingMLP and network.weights[0].is_cpu
-
-
-def _explorer(settings: Algorithm, network: Network, lam: float, nu: float) -> explorers.Explorer:
-    options, seeds, device = settings.explorer, len(network.weights[0]), network.weights[0].device
+def _explorer(settings: Algorithm, brief: Brief) -> Explorer:
+    options, network, lam, nu = settings.explorer, brief.network, brief.lam, brief.nu
+    seeds, device = len(brief.seeds), network.weights[0].device
     if options.class_path is not None:
-        return instantiate(options.class_path, explorers.Explorer, options.init_args)
+        return instantiate(options.class_path, Explorer, options.init_args)
     match options.rule:
         case "greedy":
-            return explorers.Explorer()
+            return Explorer()
         case "epsilon":
             return explorers.EpsilonGreedy(options.epsilon)
         case "squarecb":
-            return explorers.SquareCB(options.greed, LOSSES[settings.loss], seeds, device)
+            return explorers.SquareCB(options.greed, brief.loss, seeds, device)
         case "dropout":
             return explorers.DropoutExplorer(options.dropout, options.passes)
     layers = choose_layers(network.layer_names, options.layers)
@@ -126,12 +147,24 @@ def _explorer(settings: Algorithm, network: Network, lam: float, nu: float) -> e
     return explorers.PosteriorExplorer(layers, precision, nu, options.rule)
 
 
-def _refit(settings: Algorithm, network: Network, lam: float, seeds: Sequence[int]) -> Refit | None:
-    if settings.refit.solver == "off":
+def _refit(settings: Algorithm, brief: Brief, own: Any, kernel: Kernel) -> Refit | None:
+    options, network = settings.refit, brief.network
+    if own is None and options.class_path is not None:
+        kind = find_class(options.class_path, Optimizer)
+        own = construct(kind, options.init_args) if issubclass(kind, Refit) else partial(kind, **options.init_args)
+    if isinstance(own, type) and issubclass(own, Refit):
+        own = construct(own, {})
+    if isinstance(own, Refit):
+        own.setup(brief)
+        return own
+    if own is not None and options.solver != "gradient":
+        raise BanditError(f"An optimiser of your own takes gradient steps, but refit.solver is {options.solver}.")
+    if options.solver == "off":
         return None
-    if settings.refit.solver == "ridge":
-        assert isinstance(network, MLP)
-        return RidgeRefit(network, lam)
+    if options.solver == "ridge":
+        if not isinstance(network, MLP):
+            raise BanditError("refit.solver ridge needs the built-in linear network.")
+        return RidgeRefit(network, brief.lam)
     dropout = settings.explorer.dropout if settings.explorer.rule == "dropout" else 0.0
-    kind = CompiledRefit if _has_kernels(network) else GradientRefit
-    return kind(network, LOSSES[settings.loss], lam, settings.refit, seeds, dropout)
+    arguments = network, brief.loss, brief.lam, options, brief.seeds, dropout, kernel
+    return GradientRefit(*arguments) if own is None else OptimizerRefit(own, *arguments)

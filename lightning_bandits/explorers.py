@@ -1,53 +1,18 @@
 """Rules that turn a network's outputs into a choice."""
 
-import math
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from lightning_bandits.core.choice import draw, share_best
+from lightning_bandits.core.contracts import Explorer, Network, Precision
 from lightning_bandits.core.losses import Loss
-from lightning_bandits.core.networks.base import Dropout, Network
-from lightning_bandits.core.precision import Precision
 from lightning_bandits.core.propensities import win_probabilities
-from lightning_bandits.core.randomness import Randomness
+from lightning_bandits.core.randomness import Dropout, Randomness
 from lightning_bandits.core.state import restore
 from lightning_bandits.core.team import ALONE, Team
-from lightning_bandits.core.types import Examples, Rounds
-
-Scores = tuple[Tensor, Tensor | None]
-"""(S, B, K) scores, of which the highest on offer is played, and their deviations if there are any."""
-
-
-class Explorer:
-    """Greedy. A subclass overrides `scores`, and `update` if it learns anything of its own."""
-
-    can_tie = True
-    """Whether equal scores are likely enough to be worth breaking at random."""
-
-    def scores(self, network: Network, rounds: Rounds, random: Randomness) -> Scores:
-        return network.score(rounds)[0], None
-
-    def update(self, network: Network, examples: Examples, team: Team = ALONE) -> None:
-        """Take in played rounds."""
-
-    def forget(self, keep: float) -> None:
-        """Discount what `update` has taken in; 0 drops all of it."""
-
-    def probabilities(self, network: Network, rounds: Rounds, random: Randomness) -> Tensor:
-        """(S, B, K): how likely each candidate is to be played. Random scores are sampled 1,000 times."""
-        before = random.state_dict()
-        total = _best(self.scores(network, rounds, random)[0], rounds.mask)
-        draws = 1 if random.state_dict() == before else 1000
-        for _ in range(draws - 1):
-            total += _best(self.scores(network, rounds, random)[0], rounds.mask)
-        return total / draws
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+from lightning_bandits.core.types import Examples, Rounds, Scores
 
 
 class PosteriorExplorer(Explorer):
@@ -71,7 +36,11 @@ class PosteriorExplorer(Explorer):
     def scores(self, network: Network, rounds: Rounds, random: Randomness) -> Scores:
         with network.scoring():
             mean, std = self.posterior(network, rounds)
-        return mean + std if self.rule == "ucb" else mean.addcmul(std, random.normal(*mean.shape[1:])), std
+        noise = self.noise(random, *mean.shape[1:])
+        return mean + std if noise is None else draw(mean, std, noise), std
+
+    def noise(self, random: Randomness, *shape: int) -> Tensor | None:
+        return None if self.rule == "ucb" else random.normal(*shape)
 
     def update(self, network: Network, examples: Examples, team: Team = ALONE) -> None:
         self.precision.update(network.score(examples.rounds, self.layers)[1], examples.valid, team)
@@ -110,7 +79,10 @@ class DistributionExplorer(Explorer):
     def scores(self, network: Network, rounds: Rounds, random: Randomness) -> Scores:
         chances = self.probabilities(network, rounds, random)
         # In a race of exponential clocks, each wins in proportion to its rate.
-        return chances / random.uniform(*chances.shape[1:]).log().neg_(), None
+        return chances / self.noise(random, *chances.shape[1:]).log().neg_(), None
+
+    def noise(self, random: Randomness, *shape: int) -> Tensor:
+        return random.uniform(*shape)
 
 
 class EpsilonGreedy(DistributionExplorer):
@@ -122,7 +94,7 @@ class EpsilonGreedy(DistributionExplorer):
     def probabilities(self, network: Network, rounds: Rounds, random: Randomness) -> Tensor:
         mean = network.score(rounds)[0]
         offered = _offered(mean, rounds.mask)
-        return torch.lerp(_best(mean, rounds.mask), offered / offered.sum(2, keepdim=True), self.epsilon)
+        return torch.lerp(share_best(mean, rounds.mask), offered / offered.sum(2, keepdim=True), self.epsilon)
 
 
 class SquareCB(DistributionExplorer):
@@ -134,7 +106,7 @@ class SquareCB(DistributionExplorer):
 
     def probabilities(self, network: Network, rounds: Rounds, random: Randomness) -> Tensor:
         reward = self.loss.expected_reward(network.score(rounds)[0]).double()
-        offered, best = _offered(reward, rounds.mask), _best(reward, rounds.mask)
+        offered, best = _offered(reward, rounds.mask), share_best(reward, rounds.mask)
         gap = ((reward * best).sum(2, keepdim=True) - reward).relu()
         chances = offered / (offered.sum(2, keepdim=True) + self.greed * (self.seen + 1).sqrt() * gap)
         return chances + best * (1 - chances.sum(2, keepdim=True))
@@ -157,10 +129,3 @@ class SquareCB(DistributionExplorer):
 
 def _offered(like: Tensor, mask: Tensor | None) -> Tensor:
     return torch.ones_like(like, dtype=torch.float64) if mask is None else mask.double()
-
-
-def _best(scores: Tensor, mask: Tensor | None) -> Tensor:
-    """Probability 1, shared among the highest scores on offer. It is NaN if the highest is not finite."""
-    offered = scores if mask is None else scores.masked_fill(~mask, -math.inf)
-    best = (offered - offered.amax(2, keepdim=True) == 0).double()
-    return best / best.sum(2, keepdim=True)

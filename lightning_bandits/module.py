@@ -1,145 +1,116 @@
-"""The LightningModule: it gets each batch's feedback and refits the network towards w_1."""
+"""The LightningModule: it holds the network, gets each batch's feedback and refits towards w_1."""
 
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
-from pytorch_lightning import Callback, LightningModule
+from pytorch_lightning import Callback
 from torch import Tensor
 
 from lightning_bandits.algorithm import Algorithm
-from lightning_bandits.assembly import build_agent, build_network
-from lightning_bandits.batch_loop import adapt_loop
+from lightning_bandits.assembly import OwnRefit
+from lightning_bandits.callbacks.posterior import PosteriorCallback
 from lightning_bandits.core.agent import played_examples
-from lightning_bandits.core.history import History
-from lightning_bandits.core.state import join_seeds, take_seeds
-from lightning_bandits.core.team import ALONE, Team
-from lightning_bandits.datamodules.base import BanditDataModule, Batch
-from lightning_bandits.distributed import gather, seed_share
+from lightning_bandits.core.contracts import Explorer, Refit
+from lightning_bandits.core.networks.configured import OwnNetwork
+from lightning_bandits.core.types import Feedback, Rounds
+from lightning_bandits.datamodules.base import Batch
 from lightning_bandits.errors import BanditError
-from lightning_bandits.evaluation.metrics import CumulativeRegret, CumulativeReward
-from lightning_bandits.evaluation.results import Results
+from lightning_bandits.training.recipe import Recipe, read_seeds
+from lightning_bandits.training.run import RunModule
+from lightning_bandits.training.scoreboard import Scoreboard, Stretch
+
+__all__ = ["BanditModule", "Stretch"]
 
 
-@dataclass(frozen=True)
-class Stretch:
-    """The rounds since the previous `collect`, for every seed of the run."""
+class BanditModule(RunModule):
+    """Plays a `BanditDataModule`'s rounds. One batch is one refit, and one `global_step`.
 
-    columns: dict[str, Tensor]
-    std: Tensor | None
-    loss: Tensor | None
+    Each `fit` with a new Trainer is a new run, unless it is given a `ckpt_path` or the module has just been loaded.
 
-
-class BanditModule(LightningModule):
-    """With several devices, each plays its share of the `seeds`, or all of them share one `learner`."""
+    Args:
+        algorithm: The settings; by default those of `plugts.yaml`.
+        seeds: The seeds that play side by side, or how many.
+        dtype: Of the network. Z is always float64.
+        share: What several devices divide: the `seeds`, or the work of one `learner`.
+        network: Your own `nn.Module`, which the first seed refits in place while the others take copies. Or a
+            class that each seed builds, given the sizes that it asks for, such as `features` and `arms`.
+        explorer: Your own `Explorer`.
+        refit: Your own `Refit`.
+        optimizer: A torch optimiser for the built-in refit's steps, such as `partial(RMSprop, lr=0.01)`.
+        allow_class_paths: For `load_from_checkpoint`: import the classes that the checkpoint's settings name.
+    """
 
     def __init__(
         self,
-        algorithm: Algorithm,
-        seeds: Sequence[int] = (0,),
-        dtype: torch.dtype = torch.float32,
+        algorithm: Algorithm | Mapping[str, Any] | None = None,
+        seeds: Sequence[int] | int = (0,),
+        dtype: torch.dtype | str = torch.float32,
         share: Literal["seeds", "learner"] = "seeds",
+        *,
+        network: OwnNetwork | None = None,
+        explorer: Explorer | None = None,
+        refit: OwnRefit | None = None,
+        optimizer: OwnRefit | None = None,
+        allow_class_paths: bool = False,
     ) -> None:
-        super().__init__()
+        if refit is not None and optimizer is not None:
+            raise BanditError("A refit of your own takes its own steps, so pass either it or an optimizer.")
+        if (name := str(dtype).removeprefix("torch.")) not in ("float32", "float64"):
+            raise BanditError(f"dtype must be float32 or float64, but is {name}.")
+        settings = algorithm if isinstance(algorithm, Algorithm) else Algorithm.read(dict(algorithm or {}))
+        recipe = Recipe(settings, read_seeds(seeds), share, network, explorer, refit or optimizer)
+        super().__init__(recipe, getattr(torch, name), allow_class_paths)
         self.automatic_optimization = False
-        self.algorithm, self.seeds, self.number_type, self.share = algorithm, list(seeds), dtype, share
-        self.regret, self.reward = CumulativeRegret(len(seeds)), CumulativeReward(len(seeds))
-        self.results = Results(seeds)
-        self.latest = Stretch({}, None, None)
-        self.resume_from: dict[str, Any] | None = None
-        """A state from `gather_state`, to go on from."""
-        self._rows: list[tuple[dict[str, Tensor], Tensor | None]] = []
-        self._earlier_seconds, self._started = 0.0, time.perf_counter()
-
-    @property
-    def data(self) -> BanditDataModule:
-        data = getattr(self.trainer, "datamodule", None)
-        if not isinstance(data, BanditDataModule):
-            raise BanditError("BanditModule needs a BanditDataModule: trainer.fit(module, datamodule=...).")
-        return data
-
-    @property
-    def played(self) -> int:
-        return self.agent.rounds_seen
-
-    @property
-    def seconds(self) -> float:
-        return self._earlier_seconds + time.perf_counter() - self._started
+        plain = {"algorithm": recipe.settings, "seeds": recipe.seeds, "dtype": name, "share": share}
+        self.save_hyperparameters(plain, logger=False)  # loggers get the settings flat, as config.yaml has them
 
     def configure_callbacks(self) -> list[Callback]:
-        from lightning_bandits.callbacks.posterior import PosteriorCallback
-
         present = any(isinstance(callback, PosteriorCallback) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
         return [] if present else [PosteriorCallback()]
 
-    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
-        return []  # the agent's refit holds the optimiser, so that it also works without Lightning
+    def configure_optimizers(self) -> Refit:
+        return self.refit
 
-    def setup(self, stage: str) -> None:
-        trainer, self._started = self.trainer, time.perf_counter()
-        if trainer.max_epochs != 1:
-            raise BanditError("A run goes through its rounds once: build the Trainer with max_epochs=1.")
-        adapt_loop(trainer)
-        team = Team(trainer.global_rank, trainer.world_size) if self.share == "learner" else ALONE
-        own = slice(None) if self.share == "learner" else seed_share(len(self.seeds), trainer)
-        seeds, device = self.seeds[own], trainer.strategy.root_device
-        self.stream = self.data.open(seeds, device, self.number_type)
-        environment = self.stream.environment
-        self.results.unit_rewards = environment.problem.unit_rewards
-        network = build_network(self.algorithm, environment.problem, seeds, device, self.number_type)
-        history = History(environment.window or self.algorithm.refit.window, environment.window or self.stream.stop)
-        self.agent = build_agent(self.algorithm, network, seeds, history, team)
-        if self.resume_from is not None:
-            state, self.resume_from = self.resume_from, None
-            self.agent.load_state_dict(take_seeds(state["agent"], own))
-            self._record(state["results"])
-            self.stream.start, self._earlier_seconds = self.played, state["seconds"]
-        elif (initial := environment.initial_examples()) is not None:
-            self.agent.fit(initial)
-            self.agent.update_posterior(initial)
+    def forward(self, rounds: Rounds | Tensor) -> Tensor:
+        """Every seed's (S, B, K) mean scores. A tensor is (B, d) contexts, or (B, K, d) candidates."""
+        if not hasattr(self, "agent"):
+            raise BanditError("The network is built from the data's sizes: fit the module or load a checkpoint first.")
+        agent = self.agent
+        if isinstance(rounds, Tensor):
+            rows = rounds.to(self.device, self.dtype).expand(len(agent.seeds), *rounds.shape)
+            rounds = Rounds(None, rows) if agent.network.problem.candidate_size else Rounds(rows)
+        return agent.acting(rounds)
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
+        """The callback has chosen. Get the feedback, and refit on the history with it."""
+        assert batch.selection is not None
+        agent, feedback = self.agent, self._play(batch, self.board)
+        batch.examples = played_examples(batch.rounds, batch.selection.action, feedback)
+        agent.history.append(batch.examples)
+        self.optimizers().step(history=agent.history, fresh=batch.examples, team=agent.team)  # type: ignore[union-attr]
+        self.reports.after(batch, agent, self.trainer)
+
+    def on_test_start(self) -> None:
+        self._tested = Scoreboard(self.seeds)
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        """Play the frozen policy."""
+        self._play(batch, self._tested)
+
+    def on_test_epoch_end(self) -> None:
+        self._tested.collect(self.agent, self.trainer)
+        metrics = self._tested.measure(self.stream.environment.problem.arms)
+        self.log_dict({f"test/{name}": value for name, value in metrics.items() if name.startswith(("reg", "rew"))})
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        """The frozen policy's (S, B) choices."""
+        assert batch.selection is not None
+        return batch.selection.action
+
+    def _play(self, batch: Batch, board: Scoreboard) -> Feedback:
         assert batch.selection is not None
         environment, action = self.stream.environment, batch.selection.action
         feedback = environment.respond(batch.start, batch.stop, action)
-        batch.examples = played_examples(batch.rounds, action, feedback)
-        self.agent.fit(batch.examples)
-        self._rows.append((environment.tally(batch.start, batch.stop, action, feedback), batch.selection.std))
-
-    def on_train_end(self) -> None:
-        self.collect()
-
-    def collect(self) -> None:
-        """Bring the results and the metrics up to date. It waits for the device, and for the other ranks."""
-        if not self._rows:
-            return
-        self.agent.check()
-        rows, deviations = zip(*self._rows, strict=True)
-        self._rows = []
-        own = {
-            "columns": {name: torch.cat([row[name] for row in rows], 1) for name in rows[0]},
-            "std": None if deviations[0] is None else torch.cat(deviations, 1).mean(1),
-            "loss": self.agent.refit and self.agent.refit.latest_loss(),
-        }
-        self.latest = Stretch(**self._all_seeds(own))
-        self._record(self.latest.columns)
-
-    def gather_state(self) -> dict[str, Any]:
-        """The whole run, however its seeds are spread. Every rank must call it; rank 0 gets it all."""
-        self.collect()
-        agent = self.agent.state_dict()
-        if self.share == "seeds" and self.trainer.world_size > 1:
-            agent = join_seeds(gather(take_seeds(agent, slice(None)), self.trainer, everyone=False))
-        return {"agent": agent, "results": self.results.columns, "seconds": self.seconds}
-
-    def _all_seeds(self, own: dict[str, Any]) -> dict[str, Any]:
-        own = take_seeds(own, slice(None))
-        return own if self.share == "learner" else join_seeds(gather(own, self.trainer))
-
-    def _record(self, columns: dict[str, Tensor]) -> None:
-        self.results.append(columns)
-        self.reward.update(columns["reward"])
-        if "regret" in columns:
-            self.regret.update(columns["regret"])
+        board.note(environment.tally(batch.start, batch.stop, action, feedback), batch.selection.std)
+        return feedback

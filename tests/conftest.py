@@ -10,6 +10,8 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
     OMP_NUM_THREADS="1",
 )
+# Every test and every process that one starts shares the compiled kernels.
+os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache/kernels"))
 
 import pytest
 from hypothesis import settings

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from lightning_bandits.datamodules.base import Batch
 from lightning_bandits.distributed import gather
@@ -16,22 +17,31 @@ from lightning_bandits.module import BanditModule
 _AGREE_EVERY = 100  # rounds between two looks at the other ranks' signals and at rank 0's clock
 
 
-class Checkpointer(Callback):
-    """Saves only at a batch's end, when the refit and Z_t agree on the round. It must be the last callback.
+class _VerifiedIO(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        storage.save(Path(path), "checkpoint", checkpoint)
 
-    Lightning's own checkpoints count optimiser steps, hold no random state and keep only rank 0's seeds.
+
+class Checkpointer(Callback):
+    """Keeps one checkpoint that replaces the last only once it has been read back, and saves on a signal too.
+
+    Args:
+        path: The file.
+        identity: What `train --ckpt_path` must have in common with this run to resume it. By default the module's.
+        rounds: Rounds between two checkpoints.
+        seconds: Seconds between two checkpoints.
+        at_end: Whether a run that ends by itself is saved.
     """
 
     def __init__(
         self,
-        path: Path,
-        identity: dict[str, Any],
-        rounds: int | None,
-        seconds: float | None,
+        path: str | Path,
+        identity: dict[str, Any] | None = None,
+        rounds: int | None = None,
+        seconds: float | None = None,
         at_end: bool = True,
     ) -> None:
-        """`identity` is what a run must have in common with this one to resume it."""
-        self.path, self.identity, self.rounds, self.seconds = path, identity, rounds, seconds
+        self.path, self.identity, self.rounds, self.seconds = Path(path), identity, rounds, seconds
         self.at_end = at_end
         self.stopped_by: int | None = None
         """The signal that ended the run early."""
@@ -40,7 +50,7 @@ class Checkpointer(Callback):
         self._handlers: dict[int, Any] = {}
 
     def on_train_start(self, trainer: Trainer, module: BanditModule) -> None:  # type: ignore[override]
-        self._saved = module.played, time.monotonic()
+        self._saved, self._alone = (module.played, time.monotonic()), trainer.world_size == 1
         if threading.current_thread() is threading.main_thread():
             self._handlers = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
 
@@ -48,8 +58,8 @@ class Checkpointer(Callback):
         self, trainer: Trainer, module: BanditModule, outputs: Any, batch: Batch, index: int
     ) -> None:
         due = self.rounds is not None and batch.crosses(self.rounds)
-        if batch.crosses(_AGREE_EVERY) or trainer.world_size == 1:
-            late = self.seconds is not None and time.monotonic() - self._saved[1] > self.seconds
+        late = self.seconds is not None and time.monotonic() - self._saved[1] > self.seconds
+        if (self.signal or late) if self._alone else batch.crosses(_AGREE_EVERY):
             signals, lateness = zip(*gather((self.signal, late), trainer), strict=True)
             due |= lateness[0]
             if any(signals) and batch.stop < module.stream.stop:
@@ -65,12 +75,16 @@ class Checkpointer(Callback):
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
         self._restore_handlers()
 
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        if self.identity:
+            checkpoint["identity"] = self.identity
+
     def save(self, trainer: Trainer, module: BanditModule) -> None:
-        state = module.gather_state()
-        if trainer.is_global_zero:
-            callbacks = {callback.state_key: callback.state_dict() for callback in trainer.callbacks}  # type: ignore[attr-defined]
-            callbacks = {key: state for key, state in callbacks.items() if state}
-            storage.save(self.path, "checkpoint", state | {"identity": self.identity, "callbacks": callbacks})
+        usual, trainer.strategy.checkpoint_io = trainer.strategy.checkpoint_io, _VerifiedIO()
+        try:
+            trainer.save_checkpoint(self.path, weights_only=False)
+        finally:
+            trainer.strategy.checkpoint_io = usual
         self._saved = module.played, time.monotonic()
 
     def _note(self, number: int, frame: object) -> None:

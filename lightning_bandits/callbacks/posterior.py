@@ -1,23 +1,65 @@
-"""The posterior's half of a round."""
+"""The callback that maintains Z_t and draws the posterior samples."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytorch_lightning import Callback, Trainer
 
+from lightning_bandits.core.posterior import Posterior
 from lightning_bandits.datamodules.base import Batch
-
-if TYPE_CHECKING:
-    from lightning_bandits.module import BanditModule
+from lightning_bandits.errors import BanditError
 
 
 class PosteriorCallback(Callback):
-    """Draws the posterior samples before the module's step, and updates Z_t at the weights after it."""
+    """Chooses at the start of each batch, and updates Z_t at its end, at the weights that the refit has left.
 
-    def on_train_batch_start(self, trainer: Trainer, module: "BanditModule", batch: Batch, index: int) -> None:  # type: ignore[override]
-        batch.selection = module.agent.select(batch.rounds)
+    Its `state_dict` is Z, in float64, and the random stream of its draws. It runs first wherever it stands in
+    the list, so other callbacks see whole rounds. A `BanditModule` adds one to a Trainer that has none.
+    """
 
-    def on_train_batch_end(  # type: ignore[override]
-        self, trainer: Trainer, module: "BanditModule", outputs: Any, batch: Batch, index: int
-    ) -> None:
-        assert batch.examples is not None
-        module.agent.update_posterior(batch.examples)
+    posterior: Posterior | None = None
+    """Z's shape is the network's, so the module lays it out, and hands it over with `take_over`."""
+
+    _loaded: dict[str, Any] | None = None
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        if not hasattr(type(module), "agent"):
+            raise BanditError("PosteriorCallback needs a BanditModule. For a model of your own, see PrecisionBuilder.")
+        trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback is not self)]
+
+    def take_over(self, posterior: Posterior) -> None:
+        self.posterior = posterior
+        if self._loaded is not None:
+            posterior.load_state_dict(self._loaded)
+            self._loaded = None
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Batch, index: int) -> None:
+        assert self.posterior is not None
+        self._batch, self.posterior.in_round = batch, True
+        batch.selection = self.posterior.select(module.agent.acting, batch.rounds)
+
+    def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
+        assert self.posterior is not None and self._batch.examples is not None
+        self.posterior.before_refit(optimizer.acting, self._batch.examples)
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Batch, index: int) -> None:
+        assert self.posterior is not None and batch.examples is not None
+        agent = module.agent
+        self.posterior.after_refit(agent.acting, batch.examples, agent.history)
+        self.posterior.in_round = False
+
+    def on_test_start(self, trainer: Trainer, module: Any) -> None:
+        assert self.posterior is not None
+        self._frozen = self.posterior.fork("frozen")  # so that testing changes no later draw
+
+    def on_test_batch_start(self, trainer: Trainer, module: Any, batch: Batch, index: int, loader: int = 0) -> None:
+        batch.selection = self._frozen.select(module.agent.acting, batch.rounds)
+
+    on_predict_start, on_predict_batch_start = on_test_start, on_test_batch_start  # type: ignore[assignment]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._loaded or {} if self.posterior is None else self.posterior.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict
+        if self.posterior is not None:
+            self.take_over(self.posterior)

@@ -15,9 +15,9 @@ class GapSettings(RunSettings):
 
 def main(argv: list[str]) -> None:
     settings = parse(GapSettings, argv, "lightning-bandits gradient-gap", default_config="paper/table3.yaml")
-    from lightning_bandits.evaluation.results import spread
     from lightning_bandits.experiments.data import load_data
     from lightning_bandits.experiments.gradient_gap import measure_gap
+    from lightning_bandits.training.results import spread
 
     data, cells = load_data(settings), []
     for width in settings.widths:

@@ -1,6 +1,7 @@
 """Classes that a config names. Importing one runs its module, so such a config is code."""
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,8 +30,17 @@ def find_class(path: str, base: type[Kind]) -> type[Kind]:
 
 
 def instantiate(path: str, base: type[Kind], arguments: dict[str, Any]) -> Kind:
-    kind = find_class(path, base)
+    return construct(find_class(path, base), arguments)
+
+
+def construct(make: Callable[..., Kind], arguments: dict[str, Any]) -> Kind:
     try:
-        return kind(**arguments)
+        return make(**arguments)
     except TypeError as error:
-        raise BanditError(f"Cannot build {path} from its init_args: {error}.") from error
+        raise BanditError(f"Cannot build {name_of(make)} from its init_args: {error}.") from error
+
+
+def name_of(part: object) -> str:
+    """What to call a user's class, partial of one, function or object."""
+    part = getattr(part, "func", part)
+    return getattr(part, "__name__", type(part).__name__)

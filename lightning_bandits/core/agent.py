@@ -1,32 +1,44 @@
-"""The algorithm: choose, refit towards w_1, then update Z at the new weights."""
+"""The algorithm without Lightning: choose, refit towards w_1, then update Z at the new weights."""
 
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_bandits.core.contracts import NO_KERNEL, Explorer, Kernel, Network, Refit
 from lightning_bandits.core.history import History
-from lightning_bandits.core.networks.base import Network
+from lightning_bandits.core.posterior import Posterior, Timing
 from lightning_bandits.core.randomness import Randomness
-from lightning_bandits.core.refit.base import Refit
 from lightning_bandits.core.state import restore
 from lightning_bandits.core.team import ALONE, Team
 from lightning_bandits.core.types import Examples, Feedback, Rounds, Selection
-from lightning_bandits.errors import BanditError
-from lightning_bandits.explorers import Explorer
 
-_ROUNDS_AT_ONCE = 512  # a large batch is scored in pieces that stay in cache, and that a team can share
-_EXAMPLES_AT_ONCE = 4096
+
+def _of_posterior(name: str) -> Any:
+    return property(lambda self: getattr(self.posterior, name), lambda self, to: setattr(self.posterior, name, to))
 
 
 class Agent:
-    """One learner per seed, all in one tensor program.
+    """One learner per seed: a view over a network, its refit, their history and a posterior.
 
-    `timing` says when Z takes in a played round: `after` the refit as in the paper, `before` it as in the
-    paper's code, or by a `rebuild` from the whole history after each refit.
+    Under Lightning the module and the callback work on these same objects. `assembly.build_agent` makes one
+    from an `Algorithm`.
+
+    Args:
+        network: The reward model.
+        explorer: The rule for choosing, with its Z if it has one.
+        refit: What moves the weights, or None to leave them alone.
+        history: The training set.
+        seeds: One for each learner.
+        timing: Whether Z is updated `after` the refit or `before` it, or by a `rebuild` from the history.
+        discount: The share of Z, above its prior, that is kept at each update.
+        team: The processes that share this learner.
+        kernel: Compiled arithmetic for choosing and for Z.
     """
+
+    explorer, random, rounds_seen = map(_of_posterior, ("explorer", "random", "rounds_seen"))
+    timing, discount, team = map(_of_posterior, ("timing", "discount", "team"))
 
     def __init__(
         self,
@@ -35,28 +47,19 @@ class Agent:
         refit: Refit | None,
         history: History,
         seeds: Sequence[int],
-        timing: Literal["after", "before", "rebuild"] = "after",
+        timing: Timing = "after",
         discount: float = 1.0,
         team: Team = ALONE,
+        kernel: Kernel = NO_KERNEL,
     ) -> None:
-        self.network, self.explorer, self.refit, self.history = network, explorer, refit, history
-        self.timing, self.discount, self.team = timing, discount, team
+        self.network, self.refit, self.history = network, refit, history
         self.acting = network if refit is None else refit.acting
         self.seeds, self.device = list(seeds), network.weights[0].device
-        self.random = Randomness(seeds, "select", self.device)
-        self.rounds_seen = 0
-        self._poison = torch.zeros((), device=self.device)  # turns NaN once a score is not finite
+        self.posterior = Posterior(explorer, Randomness(seeds, "select", self.device), timing, discount, team, kernel)
 
     def select(self, rounds: Rounds) -> Selection:
         """Choose in every round with the model held fixed. Nothing learned changes."""
-        count, first = len(rounds), self.rounds_seen
-        self.rounds_seen += count
-        if count <= _ROUNDS_AT_ONCE:
-            return self._choose(rounds, self.random)
-        results = self._poison.new_zeros(2, len(self.seeds), count, dtype=torch.float64)
-        self._choose_pieces(rounds, first, results)
-        self.team.all_reduce(results)
-        return Selection(results[0].long(), results[1])
+        return self.posterior.select(self.acting, rounds)
 
     def observe(self, rounds: Rounds, action: Tensor, feedback: Feedback) -> None:
         examples = played_examples(rounds, action, feedback)
@@ -65,24 +68,17 @@ class Agent:
 
     def fit(self, examples: Examples) -> None:
         """Add the examples to the history and refit the network."""
-        if self.timing == "before":
-            self._take_in(examples)
-        if len(examples):
-            self.history.append(examples)
+        self.posterior.before_refit(self.acting, examples)
+        self.history.append(examples)
         if self.refit is not None and len(self.history):
             self.refit.run(self.history, examples, self.team)
 
     def update_posterior(self, examples: Examples) -> None:
-        if self.timing == "after":
-            self._take_in(examples)
-        elif self.timing == "rebuild":
-            self.rebuild_posterior()
+        self.posterior.after_refit(self.acting, examples, self.history)
 
     def rebuild_posterior(self) -> None:
         """Sum Z afresh over the history, with features at the current weights."""
-        self.explorer.forget(0)
-        if len(self.history):
-            self._add(self.history.everything())
+        self.posterior.rebuild(self.acting, self.history)
 
     def probabilities(self, rounds: Rounds) -> Tensor:
         """(S, B, K): how likely `select` is to choose each candidate. Changes nothing."""
@@ -90,78 +86,22 @@ class Agent:
 
     def check(self) -> None:
         """Raise if the refit has diverged. It waits for the device, so call it between rounds."""
-        if not math.isfinite(self._poison + sum(weight.sum() for weight in self.acting.weights)):
-            raise self._diverged()
+        self.posterior.check(self.acting)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "network": self.network.tensors(),
-            "explorer": self.explorer.state_dict(),
-            "refit": self.refit and self.refit.state_dict(),
+            "refit": self.refit and self.refit.seed_state(),
             "history": self.history.state_dict(),
-            "random": self.random.state_dict(),
-            "rounds_seen": self.rounds_seen,
+            **self.posterior.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         restore(self.network.tensors(), state["network"])
-        self.explorer.load_state_dict(state["explorer"])
+        self.posterior.load_state_dict(state)
         if self.refit is not None:
-            self.refit.load_state_dict(state["refit"])
+            self.refit.load_seed_state(state["refit"])
         self.history.load_state_dict(state["history"], self.device)
-        self.random.load_state_dict(state["random"])
-        self.rounds_seen = state["rounds_seen"]
-
-    def _pieces(self, count: int, first: int) -> Iterator[tuple[slice, Randomness]]:
-        """This member's pieces of a batch that starts at round `first`, each with a stream of its own."""
-        for start in range(0, count, _ROUNDS_AT_ONCE)[self.team.share()]:
-            yield slice(start, start + _ROUNDS_AT_ONCE), self.random.fork(first + start)
-
-    def _choose_pieces(self, rounds: Rounds, first: int, results: Tensor) -> None:
-        """Write this member's actions and deviations into the (2, S, B) results."""
-        for part, random in self._pieces(len(rounds), first):
-            chosen = self._choose(rounds[part], random)
-            results[0, :, part] = chosen.action
-            results[1, :, part] = math.nan if chosen.std is None else chosen.std
-
-    def _choose(self, rounds: Rounds, random: Randomness) -> Selection:
-        scores, std = self.explorer.scores(self.acting, rounds, random)
-        scores = self._finite(scores)
-        if rounds.mask is not None:
-            scores = torch.where(rounds.mask, scores, -math.inf)
-        if self.explorer.can_tie:
-            scores = (scores == scores.amax(2, keepdim=True)) * (1 + random.uniform(*scores.shape[1:]))
-        action = scores.argmax(2, keepdim=True)
-        return Selection(action.squeeze(2), None if std is None else std.gather(2, action).squeeze(2))
-
-    def _finite(self, scores: Tensor) -> Tensor:
-        """Keep NaN from the argmax. On a GPU reading a value would stall the round, so `check` raises."""
-        if not scores.is_cpu:
-            self._poison += 0 * scores.sum()
-            return scores.nan_to_num(-math.inf)
-        if not math.isfinite(scores.sum()):
-            raise self._diverged()
-        return scores
-
-    def _take_in(self, examples: Examples) -> None:
-        if self.discount < 1:
-            self.explorer.forget(self.discount)
-        self._add(examples)
-
-    def _add(self, examples: Examples) -> None:
-        count, team = len(examples), self.team
-        for start in range(0, count, _EXAMPLES_AT_ONCE):
-            part = examples if count <= _EXAMPLES_AT_ONCE else examples[start : start + _EXAMPLES_AT_ONCE]
-            if team.size > 1 and len(part) >= team.size:
-                self.explorer.update(self.acting, part[team.share()], team)
-            else:
-                self.explorer.update(self.acting, part)
-
-    def _diverged(self) -> BanditError:
-        return BanditError(
-            f"The refit diverged by round {self.rounds_seen:,}: the network's scores are NaN or infinite. "
-            "Lower refit.rate, or scale the features and rewards."
-        )
 
 
 def played_examples(rounds: Rounds, action: Tensor, feedback: Feedback) -> Examples:

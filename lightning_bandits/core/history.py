@@ -27,11 +27,15 @@ class History:
         return self.size
 
     def append(self, examples: Examples) -> None:
+        if not (count := len(examples)):
+            return
         columns = examples.rounds.tensors() | {"reward": examples.reward}
         if examples.valid is not None:
             self._replace_oldest(columns, examples.valid)
             return
-        count = len(examples)
+        # Once a kernel has taken views, one row is written through them, at a third of the cost.
+        if count == 1 and self._arrays and self.append_one({name: part.numpy() for name, part in columns.items()}):
+            return
         fitting = count if self.window is None else min(count, self.window - self.size)
         if fitting:
             self._make_room(columns, self.size + fitting)
@@ -84,11 +88,17 @@ class History:
 
     def load_state_dict(self, state: dict[str, Any], device: torch.device) -> None:
         columns = {name: values.to(device) for name, values in state["columns"].items()}
-        self._columns, self._rows, self.size, self._oldest = {}, {}, 0, 0
+        self._columns, self._rows, self._arrays, self.size, self._oldest = {}, {}, {}, 0, 0
         if columns:
             self.append(Examples(Rounds.of(columns), columns["reward"]))
         oldest = state["oldest"]
         self._oldest = oldest.to(device) if isinstance(oldest, Tensor) else oldest
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_arrays": {}, "_rows": {}}  # a copy's views must be of the copy
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _rows={name: values.flatten(0, 1) for name, values in state["_columns"].items()})
 
     def _make_room(self, like: dict[str, Tensor], needed: int) -> None:
         if self._columns and needed <= self._capacity:

@@ -6,13 +6,13 @@ growing after 2^24 terms, and nearly collinear features lose the directions that
 """
 
 import logging
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from lightning_bandits.core.contracts import Precision
 from lightning_bandits.core.features import Factor, FactorShape
 from lightning_bandits.core.linalg import dot_each, flat_index, linear, outer_sum, take_rows
 from lightning_bandits.core.team import ALONE, Team
@@ -21,24 +21,6 @@ Form = Literal["auto", "full", "diagonal", "scalar", "counts"]
 
 FULL_LIMIT = 2**20
 """The most entries per seed for which `auto` means a full matrix."""
-
-
-class Precision(ABC):
-    @abstractmethod
-    def variance(self, features: Sequence[Factor]) -> Tensor:
-        """(S, B, K): phi' Z^-1 phi. The K axis may be 1 where all candidates share a value."""
-
-    @abstractmethod
-    def update(self, features: Sequence[Factor], valid: Tensor | None = None, team: Team = ALONE) -> None:
-        """Add the played candidates (K = 1). Each member of a team passes its own share of them."""
-
-    @abstractmethod
-    def discount(self, keep: float) -> None:
-        """Z <- keep Z + (1 - keep) lambda I, which never falls below the prior. 0 resets Z."""
-
-    @abstractmethod
-    def tensors(self) -> list[Tensor]:
-        """The state, each with a leading seed axis."""
 
 
 class _HeldAsDiagonal(Precision):

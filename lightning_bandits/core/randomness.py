@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -92,3 +93,21 @@ class Randomness:
             self._blocks[kind] = block.to(self.device, non_blocking=True)
         start, cursor[2] = cursor[2], cursor[2] + count
         return start
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """Dropout whose masks come from a private stream."""
+
+    rate: float
+    random: Randomness
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        _, rounds, candidates, width = hidden.shape
+        return (hidden * self.kept(rounds, candidates, width, by_unit=hidden.stride(3) != 1)).div_(1 - self.rate)
+
+    def kept(self, rounds: int, candidates: int, width: int, *, by_unit: bool) -> Tensor:
+        """An (S, B, K, width) mask. It is laid out in memory as the values are, or the product would crawl."""
+        if by_unit:
+            return self.random.chance(1 - self.rate, width, rounds, candidates).movedim(1, 3)
+        return self.random.chance(1 - self.rate, rounds, candidates, width)

@@ -5,10 +5,48 @@ Shapes: S seeds side by side, B rounds decided together, K candidates.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What must be known about a stream of rounds to build a network for it."""
+
+    arms: int
+    """Candidates per round; for a click log, the most that any event has."""
+    context_size: int = 0
+    candidate_size: int = 0
+    typical_reward: float = 0.0
+    """What a candidate picked at random is expected to earn; a neutral network starts there."""
+    unit_rewards: bool = True
+    """Whether rewards lie between 0 and 1, as the logistic loss needs."""
+    item_features: Tensor | None = None
+    """(items, f), for a click log only. f may be 0."""
+    context_components: Tensor | None = None
+    """(c, d): directions in which the context is known to vary, strongest first, each giving variance 1."""
+    correlation_components: Tensor | None = None
+    """The same, ranked as if every feature had the same variance."""
+
+    @property
+    def is_replay(self) -> bool:
+        """Whether the rounds are a click log's events, whose candidates are items of a catalogue."""
+        return self.item_features is not None
+
+    @property
+    def is_table(self) -> bool:
+        """Whether a round is one context, for which the network has an output per arm."""
+        return not self.candidate_size and not self.is_replay
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """By the names under which a network's constructor may ask for them."""
+        sizes = {"features": self.candidate_size or self.context_size, "arms": self.arms}
+        if self.item_features is not None:
+            sizes["items"], sizes["item_features"] = self.item_features.shape
+        return sizes
 
 
 @dataclass(slots=True)
@@ -98,3 +136,34 @@ class Examples:
     def __getitem__(self, rows: slice) -> "Examples":
         valid = None if self.valid is None else self.valid[:, rows]
         return Examples(self.rounds[rows], self.reward[:, rows], valid)
+
+
+Gradient = tuple[list[Tensor], Tensor]
+"""One tensor per weight, and the (S, B) outputs that they were taken at."""
+
+Scores = tuple[Tensor, Tensor | None]
+"""(S, B, K) scores, of which the highest on offer is played, and their deviations if there are any."""
+
+
+class Step(NamedTuple):
+    """What the schedule says of one gradient step."""
+
+    number: int
+    """Counted from 1."""
+    rate: float
+    penalty: float
+    """The weight of the pull towards the anchor, beside the mean loss."""
+    average: float
+    """How far the running average moves towards the new weights."""
+
+
+class Descent(NamedTuple):
+    """What gradient steps read and change, with one tensor per weight in each. An unused part is empty."""
+
+    weights: list[Tensor]
+    anchor: list[Tensor]
+    """What the penalty pulls towards, unless that is zero."""
+    means: list[Tensor]
+    squares: list[Tensor]
+    """With `means`, Adam's moments."""
+    averaged: list[Tensor]

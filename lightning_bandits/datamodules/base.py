@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from pytorch_lightning import LightningDataModule
 
+from lightning_bandits.core.contracts import Environment
 from lightning_bandits.core.types import Examples, Rounds, Selection
-from lightning_bandits.environments.base import Environment
 
 
 @dataclass(slots=True)
@@ -29,22 +29,37 @@ class Batch:
 
 @dataclass
 class RoundStream:
+    """The loader: rounds `start` to `stop`, in batches of `delay`."""
+
     environment: Environment
     stop: int
     delay: int
     start: int = 0
+    _reached: int = field(default=0, init=False, repr=False)
 
     def __len__(self) -> int:
-        return len(range(self.start, self.stop, self.delay))
+        """The whole run's batches, as Lightning wants of a loader that resumes."""
+        return len(range(0, self.stop, self.delay))
 
     def __iter__(self) -> Iterator[Batch]:
         for start in range(self.start, self.stop, self.delay):
-            stop = min(start + self.delay, self.stop)
+            self._reached = stop = min(start + self.delay, self.stop)
             yield Batch(start, stop, self.environment.offer(start, stop))
+
+    def state_dict(self) -> dict[str, int]:
+        return {"start": max(self.start, self._reached)}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.start = self._reached = state["start"]
 
 
 class BanditDataModule(LightningDataModule, ABC):
-    """A subclass builds the environment. Feedback comes in groups of `delay` rounds."""
+    """Streams rounds to a `BanditModule`. A subclass builds the environment.
+
+    Args:
+        rounds: How many to play. By default all that the environment has, or 10,000 of an endless one.
+        delay: Feedback comes in groups of this many rounds, and each group is one batch.
+    """
 
     name = "custom"
     stream: RoundStream
@@ -73,6 +88,8 @@ class BanditDataModule(LightningDataModule, ABC):
 
     def train_dataloader(self) -> RoundStream:
         return self.stream
+
+    test_dataloader = predict_dataloader = train_dataloader
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
         return batch  # the environment already lives there

@@ -9,7 +9,16 @@ from lightning_bandits.environments.synthetic import SphereEnvironment, WheelEnv
 
 
 class SphereDataModule(BanditDataModule):
-    """A linear, quadratic or cosine reward over per-candidate features."""
+    """A linear, quadratic or cosine reward over per-candidate features.
+
+    Args:
+        shape: "linear", "quadratic" or "cosine".
+        arms: Candidates per round.
+        features: Features per candidate.
+        noise: The deviation of a reward.
+        rounds: How many to play; by default 10,000.
+        delay: Feedback comes in groups of this many rounds.
+    """
 
     def __init__(
         self, shape: str, arms: int, features: int, noise: float, rounds: int | None = None, delay: int = 1
@@ -25,6 +34,15 @@ class SphereDataModule(BanditDataModule):
 
 
 class WheelDataModule(BanditDataModule):
+    """The wheel bandit, whose large rewards only exploring finds.
+
+    Args:
+        delta: The radius, below 1, beyond which the large rewards lie.
+        noise: The deviation of a reward.
+        rounds: How many to play; by default 10,000.
+        delay: Feedback comes in groups of this many rounds.
+    """
+
     name = "wheel"
 
     def __init__(self, delta: float, noise: float, rounds: int | None = None, delay: int = 1) -> None:

@@ -13,18 +13,31 @@ from lightning_bandits.environments.table import TableEnvironment
 from lightning_bandits.errors import BanditError
 from lightning_bandits.tables.encoder import Encoder, Style
 from lightning_bandits.tables.labelled import LabelledTable
+from lightning_bandits.tables.named import load_named
 
 
 class TableDataModule(BanditDataModule):
+    """Each class is an arm, and the right one pays 1. Every seed plays the rows once, in its own order.
+
+    Args:
+        table: The name of a data set, such as "digits", or what `tables.labelled.read_labelled` gives for a file.
+        name: What reports call it.
+        preprocessing: "recipe" for one-hot categories and standardised numbers, or "paper" for the paper's codes.
+        rounds: How many rows to play; by default all.
+        delay: Feedback comes in groups of this many rounds.
+    """
+
     def __init__(
         self,
-        table: LabelledTable,
+        table: LabelledTable | str,
         name: str = "table",
         preprocessing: Style = "recipe",
         rounds: int | None = None,
         delay: int = 1,
     ) -> None:
         super().__init__(rounds, delay)
+        if isinstance(table, str):
+            name, table = table if name == "table" else name, load_named(table)
         self.name, self.classes = name, table.classes
         self.encoder = Encoder.fit(table.features, preprocessing)
         self.features = torch.from_numpy(self.encoder.transform(table.features))

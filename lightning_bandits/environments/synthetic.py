@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lightning_bandits.core.problem import Problem
+from lightning_bandits.core.contracts import Environment
 from lightning_bandits.core.randomness import Randomness
-from lightning_bandits.core.types import Feedback, Rounds
-from lightning_bandits.environments.base import Environment
+from lightning_bandits.core.types import Feedback, Problem, Rounds
 
 REWARDS: dict[str, Callable[[Tensor], Tensor]] = {
     "linear": lambda alignment: alignment,

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_bandits.core.problem import Problem
+from lightning_bandits.core.contracts import Environment
 from lightning_bandits.core.randomness import generator
-from lightning_bandits.core.types import Feedback, Rounds
-from lightning_bandits.environments.base import Environment
+from lightning_bandits.core.types import Feedback, Problem, Rounds
 
 _LOOK_AHEAD = 64
 

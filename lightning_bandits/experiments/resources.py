@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from lightning_bandits.assembly import build_network
 from lightning_bandits.core.features import choose_layers
 from lightning_bandits.core.precision import entries
-from lightning_bandits.core.problem import Problem
+from lightning_bandits.core.types import Problem
 from lightning_bandits.datamodules.base import RoundStream
 from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments.settings import RunSettings
@@ -65,10 +65,10 @@ def check_memory(settings: RunSettings, stream: RoundStream, seeds: int, availab
         "one batch (lower --refit.batch_size, --delay or --data.partition)": (
             3 * size * (step_rows + scored) * width
             + batch * (size * problem.arms * problem.candidate_size + 64)
-            + (batch * (9 * problem.arms + 8 * problem.context_size) // seeds if stream.environment.window else 0)
+            + (batch * (9 * problem.arms + 8 * problem.context_size) // seeds if problem.is_replay else 0)
         ),
-        "the results (lower --rounds)": 0 if stream.environment.window else 64 * stream.stop,
-        "the order of the rows": 0 if stream.environment.window else 16 * (stream.environment.length or 0),
+        "the results (lower --rounds)": 0 if problem.is_replay else 64 * stream.stop,
+        "the order of the rows": 0 if problem.is_replay else 16 * (stream.environment.length or 0),
     }
     if seeds * sum(needs.values()) <= available:
         needs["Z (set --explorer.precision diagonal)"] = 3 * 8 * _precision_entries(settings, problem)

@@ -1,25 +1,17 @@
-"""Deciding whether a checkpoint belongs to the run that wants to resume it."""
+"""Opening the checkpoint that `--ckpt_path` names."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.datamodules import BanditDataModule
-from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments.settings import RunSettings
 from lightning_bandits.io import storage
-
-_DECISIVE = {*Algorithm.model_fields, "seed", "seeds", "dtype"} - {"algorithm"}
+from lightning_bandits.training.identity import check_resumable, describe_run
 
 
 def identity(settings: RunSettings, data: BanditDataModule) -> dict[str, Any]:
-    """Everything that decides a run's actions. The number of rounds and of devices does not."""
-    return {
-        "data": data_identity(settings, data),
-        "settings": _decisive(settings) | {"delay or data.partition": data.delay},
-    }
+    return describe_run(settings, settings.seed_list, settings.dtype, data_identity(settings, data), data.delay)
 
 
 def data_identity(settings: RunSettings, data: BanditDataModule) -> str:
@@ -31,34 +23,7 @@ def data_identity(settings: RunSettings, data: BanditDataModule) -> str:
 def load_checkpoint(path: Path, settings: RunSettings, data: BanditDataModule) -> dict[str, Any]:
     checkpoint = storage.load(path, "checkpoint")
     saved, wanted = checkpoint["identity"], identity(settings, data)
-    if saved["data"] != wanted["data"]:
-        raise BanditError(f"{path} is from a run on other data, or with other preprocessing.")
-    # A setting that is newer than the checkpoint had its default there.
-    defaults = _decisive(RunSettings())
-    if changes := list(_differences(defaults, saved["settings"], wanted["settings"])):
-        raise BanditError(
-            f"{path} is from a run with other settings: {'; '.join(changes)}. "
-            "Resume it with the config.yaml in its folder."
-        )
-    played, stop = checkpoint["agent"]["rounds_seen"], data.stream.stop
-    if played > stop:
-        raise BanditError(f"{path} has already played {played:,} rounds, more than this run's {stop:,}.")
-    if played < stop and played % data.delay:
-        raise BanditError(
-            f"{path} ended inside a group of {data.delay:,} rounds and has refitted on it, so extending it "
-            "would differ from a longer run. Start that run afresh."
-        )
+    if saved["data"] == data.fingerprint():  # a Trainer of one's own knows no more than that
+        wanted["data"] = saved["data"]
+    check_resumable(str(path), saved, wanted, checkpoint["agent"]["rounds_seen"], data.stream)
     return checkpoint
-
-
-def _decisive(settings: RunSettings) -> dict[str, Any]:
-    return settings.model_dump(mode="json", include=_DECISIVE)
-
-
-def _differences(defaults: dict[str, Any], saved: dict[str, Any], wanted: dict[str, Any]) -> Iterator[str]:
-    for key, value in wanted.items():
-        old: Any = saved.get(key, defaults.get(key))
-        if isinstance(value, dict) and key != "init_args":
-            yield from (f"{key}.{change}" for change in _differences(defaults[key], old, value))
-        elif old != value:
-            yield f"{key} was {old}, not {value}"

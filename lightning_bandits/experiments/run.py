@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 import torch
 from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import ModelCheckpoint
 
-from lightning_bandits.callbacks import Checkpointer, PosteriorCallback, Reporter
+from lightning_bandits.callbacks import Checkpointer, Reporter
 from lightning_bandits.datamodules import BanditDataModule
 from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments import resources, resuming
@@ -21,6 +22,7 @@ from lightning_bandits.experiments.trainer import build_trainer, fit, trainer_op
 from lightning_bandits.io.files import claim_folder
 from lightning_bandits.io.text import for_terminal
 from lightning_bandits.module import BanditModule
+from lightning_bandits.training.checks import obstacle_to_one_learner
 
 _log = logging.getLogger(__name__)
 
@@ -50,13 +52,13 @@ def run(
         logging.getLogger("lightning_bandits").setLevel(logging.ERROR)
     data = data or load_data(settings)
     module = prepare(settings, data, trainer)
-    checkpoint = None if settings.ckpt_path is None else resuming.load_checkpoint(settings.ckpt_path, settings, data)
-    module.resume_from = checkpoint
+    if settings.ckpt_path is not None:
+        module.resume_from = resuming.load_checkpoint(settings.ckpt_path, settings, data)
     tracker = None
     if trainer.is_global_zero:
         mode = resolve_mode(settings.wandb.mode)
         folder = folder or _choose_folder(settings, data)
-        config = run_folder.write_config(folder, settings)
+        module.config = config = run_folder.write_config(folder, settings)
         if mode != "disabled":
             tracker = WandbRun(settings.wandb, mode, folder, config | {"dataset": data.name})
             trainer.loggers = [*trainer.loggers, tracker]
@@ -67,13 +69,14 @@ def run(
         settings.checkpoint_seconds,
         final_checkpoint,
     )
-    reporter = Reporter(settings.log_every, options.get("enable_progress_bar") is not False)
-    callbacks = [PosteriorCallback(), *trainer.callbacks, reporter]  # type: ignore[attr-defined]
+    every = None if "log_every_n_steps" in options else settings.log_every
+    trainer.log_every_n_steps = options.get("log_every_n_steps", max(1, settings.log_every // data.delay))  # type: ignore[attr-defined]
+    has_bar = options.get("enable_progress_bar") is not False and trainer.progress_bar_callback is None
+    callbacks = [*trainer.callbacks, Reporter(every, has_bar)]  # type: ignore[attr-defined]
     trainer.callbacks = callbacks + [checkpointer] * (options.get("enable_checkpointing") is not False)  # type: ignore[attr-defined]
     for callback in callbacks:
-        if checkpoint and callback.state_key in checkpoint["callbacks"]:
-            callback.load_state_dict(checkpoint["callbacks"][callback.state_key])
-    del checkpoint
+        if isinstance(callback, ModelCheckpoint) and callback.dirpath is None and folder is not None:
+            callback.dirpath = folder.resolve() / run_folder.CHECKPOINT.parent
     summary = None
     try:
         fit(trainer, module, data)
@@ -107,8 +110,8 @@ def prepare(settings: RunSettings, data: BanditDataModule, trainer: Trainer) -> 
 def _choose_share(settings: RunSettings, data: BanditDataModule, ranks: int) -> Literal["seeds", "learner"]:
     if ranks == 1:
         return "seeds"
-    obstacle = _obstacle_to_one_learner(settings, data, ranks)
-    is_replay = data.stream.environment.window is not None
+    obstacle = obstacle_to_one_learner(settings, data.delay, ranks)
+    is_replay = data.stream.environment.problem.is_replay
     if settings.share == "learner" or (settings.share == "auto" and is_replay and not obstacle):
         if obstacle:
             raise BanditError(f"--share learner is refused: {obstacle}. Use --share seeds.")
@@ -119,18 +122,6 @@ def _choose_share(settings: RunSettings, data: BanditDataModule, ranks: int) -> 
             "Raise it, or use fewer devices."
         )
     return "seeds"
-
-
-def _obstacle_to_one_learner(settings: RunSettings, data: BanditDataModule, ranks: int) -> str | None:
-    if data.delay < ranks:
-        return "each round depends on the one before, so ranks could share rounds only by delaying feedback"
-    if settings.explorer.rule == "dropout":
-        return "the ranks would draw other dropout masks than one process does"
-    if settings.explorer.class_path is not None:
-        return "an explorer of your own may not sum its updates across ranks"
-    if settings.refit.solver == "ridge":
-        return "the ridge solver has no gradient to share"
-    return None
 
 
 def _choose_folder(settings: RunSettings, data: BanditDataModule) -> Path:

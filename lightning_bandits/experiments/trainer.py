@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.accelerators import AcceleratorRegistry
+from pytorch_lightning.callbacks import Checkpoint, ProgressBar
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from lightning_bandits.config.class_paths import search_working_folder
@@ -21,11 +22,9 @@ from lightning_bandits.errors import BanditError, suggestion
 _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "max_epochs": ((1,), "a run goes through its rounds once; set --rounds"),
     "min_epochs": ((0, 1), "a run goes through its rounds once; set --rounds"),
-    "max_steps": ((-1,), "Lightning counts optimiser steps, not rounds; set --rounds"),
-    "min_steps": ((), "Lightning counts optimiser steps, not rounds; set --rounds"),
     "limit_train_batches": ((), "it would shorten the run behind its settings' back; set --rounds"),
     "fast_dev_run": ((False,), "it would shorten the run behind its settings' back; set --rounds"),
-    "precision": ((32, "32-true"), "the agent chooses its own number types; set --dtype"),
+    "precision": ((32, "32-true"), "it would not reach the refit; set --dtype"),
     "accumulate_grad_batches": ((1,), "it would change the refit; set --delay or --refit.batch_size"),
     "gradient_clip_val": ((0,), "it would not reach the agent's refit"),
     "overfit_batches": ((0,), "no round is played twice"),
@@ -80,11 +79,13 @@ def build_trainer(options: dict[str, Any]) -> Trainer:
     """A Trainer with no logger, progress bar or checkpoints of Lightning's, unless the options name them."""
     quiet_lightning()
     strategy = BanditDDP() if count_ranks(options) > 1 else "auto"
+    given = options.get("callbacks") or []
+    given = given if isinstance(given, list) else [given]
     ours = {
         "max_epochs": 1,
         "strategy": strategy,
-        "enable_progress_bar": False,
-        "enable_checkpointing": False,
+        "enable_progress_bar": any(isinstance(callback, ProgressBar) for callback in given),
+        "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in given),
     }
     try:
         return Trainer(**{"logger": False, "enable_model_summary": False} | options | ours)  # type: ignore[arg-type]
@@ -96,6 +97,8 @@ def fit(trainer: Trainer, module: LightningModule, data: LightningDataModule) ->
     try:
         with explaining_lost_ranks():
             trainer.fit(module, datamodule=data)
+    except MisconfigurationException as error:
+        raise BanditError(" ".join(str(error).split())) from error
     except SIGTERMException:
         sys.exit(128 + signal.SIGTERM)  # Lightning would exit with 0, as if the run had finished
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,11 +16,13 @@ from lightning_bandits.io.files import cache_folder
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Numba notices a change to a kernel's own file only, so the folder is named after all that it may call.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_FOLDER = cache_folder() / "kernels" / hashlib.sha256(_SOURCES).hexdigest()[:16]
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+_FOLDER = (
+    Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels") / hashlib.sha256(_SOURCES).hexdigest()[:16]
+)
 
 if not _FOLDER.exists():
-    logging.getLogger(__name__).info("Compiling replay for this CPU. Later runs will find it in %s.", _FOLDER.parent)
+    logging.getLogger(__name__).info("Compiling kernels for this CPU. Later runs will find it in %s.", _FOLDER.parent)
 
 
 class _Cache(FunctionCache):

@@ -13,9 +13,8 @@ from torch import Tensor
 from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.assembly import build_agent, build_network
 from lightning_bandits.core.agent import Agent
-from lightning_bandits.core.problem import Problem
 from lightning_bandits.core.state import take_seeds
-from lightning_bandits.core.types import Rounds
+from lightning_bandits.core.types import Problem, Rounds
 from lightning_bandits.errors import BanditError
 from lightning_bandits.explorers import PosteriorExplorer
 from lightning_bandits.io import storage
@@ -175,7 +174,9 @@ class Policy:
         return agent, np.array([numbers[item] for item in items])
 
     def _build(self, problem: Problem) -> Agent:
-        frozen = self.algorithm.model_copy(update={"refit": self.algorithm.refit.model_copy(update={"solver": "off"})})
+        frozen = self.algorithm.model_copy(
+            update={"refit": self.algorithm.refit.model_copy(update={"solver": "off", "class_path": None})}
+        )
         network = build_network(frozen, problem, [self.seed], "cpu", self._dtype)
         agent = build_agent(frozen, network, [self.seed])
         _overlay(network.tensors(), self.learned["network"])

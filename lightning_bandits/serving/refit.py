@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from lightning_bandits.algorithm import RefitSettings
+from lightning_bandits.core.contracts import Refit
 from lightning_bandits.core.history import History
 from lightning_bandits.core.losses import LOSSES
 from lightning_bandits.core.networks.wrapped import ModuleNetwork
-from lightning_bandits.core.refit.base import Refit
 from lightning_bandits.core.refit.gradient import GradientRefit
 from lightning_bandits.core.state import restore
 from lightning_bandits.core.team import Team
@@ -34,6 +34,7 @@ class ServingRefit(Refit):
     """
 
     def __init__(self, network: ModuleNetwork, options: Options) -> None:
+        super().__init__(options.refit_rate)
         self.acting, self._options, self._unfitted = network, options, 0
         self._start_afresh()
 
@@ -51,13 +52,13 @@ class ServingRefit(Refit):
 
     def state_dict(self) -> dict[str, Any]:
         self._follow_owner()
-        return {"solver": self._solver.state_dict(), "unfitted": self._unfitted}
+        return {"solver": self._solver.seed_state(), "unfitted": self._unfitted}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         """There is nothing to go on from if refits were off, or other parameters were frozen."""
         self._start_afresh()
         if state is not None and _shapes(state["solver"]["start"]) == _shapes(self._left):
-            self._solver.load_state_dict(state["solver"])
+            self._solver.load_seed_state(state["solver"])
             self._unfitted = state["unfitted"]
 
     def _follow_owner(self) -> None:

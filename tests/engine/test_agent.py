@@ -6,13 +6,9 @@ from torch.testing import assert_close
 
 from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.assembly import build_agent, build_network
-from lightning_bandits.core.agent import Agent
-from lightning_bandits.core.problem import Problem
-from lightning_bandits.core.types import Examples, Feedback, Rounds
+from lightning_bandits.core.types import Examples, Feedback, Problem, Rounds
 from lightning_bandits.environments.synthetic import SphereEnvironment, WheelEnvironment
-from lightning_bandits.environments.table import TableEnvironment
 from lightning_bandits.errors import BanditError
-from lightning_bandits.fast_agent import FastAgent
 
 EXACT = {"batches": "full", "optimizer": "sgd", "rate": 0.5, "decay_steps": None, "average": None}
 
@@ -202,22 +198,3 @@ def test_the_wheel_pays_what_it_should():
     assert (paid[:, 0] == 1.2).all() and (paid[~outside, 1:] == 1).all()
     assert torch.equal(paid[:, 1] == 50, outside & (x > 0).all(1))
     assert_close(wheel.respond(0, 5000, torch.zeros(1, 5000).long()).regret[0], 48.8 * outside.double())
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [{}, {"loss": "logistic"}, {"refit": {"steps": 2, "average": None}}, {"explorer": {"timing": "before"}}],
-)
-def test_the_fast_agent_is_the_general_one(settings):
-    """The general one is held to autograd and to closed forms by the other tests."""
-    random = torch.Generator().manual_seed(0)
-    rows = torch.randn(200, 5, generator=random, dtype=torch.float64)
-    table = TableEnvironment(rows, rows[:, :3].argmax(1), 3, [0, 1])
-    fast, parts = (make((0, 1), table.problem, nu=0.1, **settings)[0] for _ in range(2))
-    general = Agent(parts.network, parts.explorer, parts.refit, parts.history, [0, 1], parts.timing)
-    assert type(fast) is FastAgent
-    for delay in (1, 4, 1):
-        assert torch.equal(play(fast, table, 60, delay), play(general, table, 60, delay))
-    assert_close(fast.state_dict(), general.state_dict())
-    assert_close(fast.refit.latest_loss(), general.refit.latest_loss())
-    assert_close(fast.select(table.offer(0, 1)).std, general.select(table.offer(0, 1)).std)

@@ -6,13 +6,12 @@ from torch.testing import assert_close
 
 from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.assembly import build_network
+from lightning_bandits.core.contracts import Dropout
 from lightning_bandits.core.losses import LOSSES
-from lightning_bandits.core.networks.base import Dropout
 from lightning_bandits.core.networks.blocks import _GroupedGradient
 from lightning_bandits.core.precision import make_precision
-from lightning_bandits.core.problem import Problem
 from lightning_bandits.core.randomness import Randomness
-from lightning_bandits.core.types import Examples, Rounds
+from lightning_bandits.core.types import Examples, Problem, Rounds
 
 SEEDS, ARMS, SIZE, ITEMS = (3, 4), 3, 4, 7
 NETWORKS = {

@@ -141,7 +141,6 @@ def test_synthetic_streams_are_learned(cli, stream):
         ("--explorer.layers outptu", "Did you mean 'output'"),
         ("--data.path ~nobody1/x.csv", "x.csv"),
         ("--trainer.limit_train_batches 0", "set --rounds"),
-        ("--trainer.max_steps 5", "set --rounds"),
         ("--trainer.precision 16-mixed", "set --dtype"),
         ("--trainer.strategy fsdp", "only ddp"),
         ("--trainer.log_every_n_steps often", "log_every_n_steps"),

@@ -12,8 +12,7 @@ from lightning_bandits import BanditError, PlugTS, load_policy
 from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.assembly import build_agent, build_network
 from lightning_bandits.cli import main
-from lightning_bandits.core.problem import Problem
-from lightning_bandits.core.types import Feedback, Rounds
+from lightning_bandits.core.types import Feedback, Problem, Rounds
 from lightning_bandits.logs.open import open_log
 
 NETWORKS = """

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from lightning_bandits.core.losses import Loss
-from lightning_bandits.core.networks.base import Gradient
 from lightning_bandits.core.networks.layers import Layer
 from lightning_bandits.core.networks.mlp import MLP
-from lightning_bandits.core.types import Examples, Rounds
+from lightning_bandits.core.types import Examples, Gradient, Rounds
 
 _CACHED_VALUES = 150_000  # hidden activations per piece of work, so that they stay in a core's cache
 

@@ -8,14 +8,16 @@ from torch import Tensor
 from lightning_bandits.core.features import Factor, FactorShape
 from lightning_bandits.core.linalg import dot_each, linear, take_rows, with_one
 from lightning_bandits.core.losses import Loss
-from lightning_bandits.core.networks.base import Dropout, Gradient
 from lightning_bandits.core.networks.layers import Layer
 from lightning_bandits.core.networks.mlp import MLP
-from lightning_bandits.core.types import Examples, Rounds
+from lightning_bandits.core.randomness import Dropout
+from lightning_bandits.core.types import Examples, Gradient, Rounds
 
 
 class EmbeddingMLP(MLP):
     """`rounds.context` is the user, and `rounds.arms` holds item numbers."""
+
+    item_features: Tensor
 
     def __init__(
         self,
@@ -32,9 +34,11 @@ class EmbeddingMLP(MLP):
         uncertainty knows that an item is new.
         """
         super().__init__(layers)
-        self.user, self.embedding = user, embedding
-        self.item_features, self.item_heads = item_features, item_heads
-        self.weights = [*user.tensors(), embedding, *self.weights] + ([] if item_heads is None else [item_heads])
+        self.user, self.embedding, self.item_heads = user, embedding, item_heads
+        self.register_buffer("item_features", item_features, persistent=False)
+        named = {"user": user.named(), "item": {"weight": embedding}}
+        named |= {name: layer.named() for name, layer in zip(self.layer_names, layers, strict=True)}
+        self._register(named if item_heads is None else named | {"item_heads": {"weight": item_heads}})
         self.layer_names = ["user", "item", *self.layer_names]
 
     def score(

@@ -32,8 +32,11 @@ class Layer:
     def shares_bias(self) -> bool:
         return self.bias is not None and self.bias.shape[2] != self.weight.shape[1]
 
+    def named(self) -> dict[str, Tensor]:
+        return {"weight": self.weight} if self.bias is None else {"weight": self.weight, "bias": self.bias}
+
     def tensors(self) -> list[Tensor]:
-        return [self.weight] if self.bias is None else [self.weight, self.bias]
+        return list(self.named().values())
 
     def forward(self, inputs: Tensor, arms: Tensor | None) -> Tensor:
         if self.blocks == 1:

@@ -8,24 +8,26 @@ from torch import Tensor
 from lightning_bandits.core.features import Factor, FactorShape
 from lightning_bandits.core.linalg import linear
 from lightning_bandits.core.losses import Loss
-from lightning_bandits.core.networks.base import Dropout, Gradient, Network
 from lightning_bandits.core.networks.layers import Layer
-from lightning_bandits.core.types import Examples, Rounds
+from lightning_bandits.core.networks.stacked import StackedNetwork
+from lightning_bandits.core.randomness import Dropout
+from lightning_bandits.core.types import Examples, Gradient, Rounds
 
 _relu_backward = torch.ops.aten.threshold_backward.default
 
 
-class MLP(Network):
+class MLP(StackedNetwork):
     """Reads each candidate's features, or the shared context if a layer has a block per arm."""
 
     def __init__(self, layers: Sequence[Layer], gain: float = 1.0) -> None:
+        super().__init__()
         self.layers = list(layers)
         self.gain = gain
         """A constant factor on the last layer's input."""
-        self.weights = [tensor for layer in layers for tensor in layer.tensors()]
         self.layer_names = [f"hidden{depth}" for depth in range(1, len(layers))] + ["output"]
         self.width = layers[-1].weight.shape[2]
         self._depths = {name: depth for depth, name in enumerate(self.layer_names)}
+        self._register({name: layer.named() for name, layer in zip(self.layer_names, layers, strict=True)})
 
     def inputs(self, rounds: Rounds) -> Tensor:
         if isinstance(rounds.candidates, Tensor):

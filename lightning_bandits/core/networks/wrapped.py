@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Self
 
 import torch
@@ -10,28 +9,37 @@ from torch import Tensor, nn
 
 from lightning_bandits.core.features import Factor, FactorShape
 from lightning_bandits.core.losses import Loss
-from lightning_bandits.core.networks.base import Dropout, Gradient, Network
 from lightning_bandits.core.networks.layer_gradients import LayerGradients, differentiate, with_bias
 from lightning_bandits.core.networks.probe import Inputs, Probe, map_inputs
-from lightning_bandits.core.types import Examples, Rounds
+from lightning_bandits.core.networks.stacked import ViewedNetwork
+from lightning_bandits.core.randomness import Dropout
+from lightning_bandits.core.types import Examples, Gradient, Rounds
 
 
-class ModuleNetwork(Network):
+class ModuleNetwork(ViewedNetwork):
     """One module per seed. The output is the head's, before any sigmoid; refits change the modules in place.
 
     A module is given rows of whatever the rounds hold: candidates; or a user and an item, if there are
     `item_features` (items, f); or else the context, for which it has one output per arm.
     """
 
+    item_features: Tensor | None
+
     def __init__(self, probes: Sequence[Probe], item_features: Tensor | None = None) -> None:
-        self.probes, self.item_features = list(probes), item_features
+        super().__init__()
+        self.probes, self.members = list(probes), nn.ModuleList(probe.module for probe in probes)
+        self.register_buffer("item_features", item_features, persistent=False)
         self.gradients = LayerGradients(probes[0])
-        head = probes[0].layers[probes[0].head]
-        assert isinstance(head, nn.Linear)
-        self.head, self.width, self._head_name = head, head.in_features, probes[0].head or "self"
+        self.width, self._head_name = self.head.in_features, probes[0].head or "self"
         self.layer_names = [*self.gradients.names, self._head_name]
         self._stacks: dict[Tensor, Tensor] = {}
-        self._stack_seeds()
+        self._tie()
+
+    @property
+    def head(self) -> nn.Linear:
+        head = self.probes[0].layers[self.probes[0].head]
+        assert isinstance(head, nn.Linear)
+        return head
 
     @property
     def weights(self) -> list[Tensor]:  # type: ignore[override]
@@ -44,12 +52,15 @@ class ModuleNetwork(Network):
 
     def clone(self) -> Self:
         """The twin shares what no refit changes: buffers and frozen parameters."""
-        twin = copy.copy(self)
-        fixed = {id(t): t for probe in self.probes for t in _saved(probe.module) if not t.requires_grad}
-        twin.probes = [replace(probe, module=copy.deepcopy(probe.module, fixed)) for probe in self.probes]
-        twin._stacks = {first: stack for first, stack in self._stacks.items() if not first.requires_grad}
-        twin._stack_seeds()
-        return twin
+        fixed = [tensor for probe in self.probes for tensor in _saved(probe.module) if not tensor.requires_grad]
+        fixed += [stack for first, stack in self._stacks.items() if not first.requires_grad]
+        return copy.deepcopy(self, {id(tensor): tensor for tensor in fixed})
+
+    def trainable(self) -> list[Tensor]:
+        return self.weights_of(0) or self.weights
+
+    def weights_of(self, seed: int) -> list[Tensor]:
+        return list(_trainable(self.probes[seed].module))
 
     def trace(self, rounds: Rounds) -> None:
         """Learn from one round how the layers below the head are used. Call it before choosing any."""
@@ -121,12 +132,13 @@ class ModuleNetwork(Network):
         features = {"item_features": self.item_features[items]} if self.item_features.shape[1] else {}
         return {"user": user, "item": items} | features
 
-    def _stack_seeds(self) -> None:
+    def _tie(self) -> None:
         """Move the seeds' tensors into shared storage, so that one optimiser step serves them all."""
         if len(self.probes) == 1:
             return
         for tensors in zip(*(_saved(probe.module) for probe in self.probes), strict=True):
-            if tensors[0] not in self._stacks:
+            stack = self._stacks.get(tensors[0])
+            if stack is None or stack.data_ptr() != tensors[0].data_ptr():
                 stack = self._stacks[tensors[0]] = torch.stack([tensor.detach() for tensor in tensors])
                 for tensor, values in zip(tensors, stack, strict=True):
                     tensor.data = values

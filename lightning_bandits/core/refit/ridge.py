@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_bandits.core.contracts import Refit
 from lightning_bandits.core.history import History
 from lightning_bandits.core.linalg import flat_index, with_one
 from lightning_bandits.core.networks.mlp import MLP
 from lightning_bandits.core.precision import FullPrecision
-from lightning_bandits.core.refit.base import Refit
 from lightning_bandits.core.state import restore
 from lightning_bandits.core.team import Team
 from lightning_bandits.core.types import Examples
@@ -18,12 +18,16 @@ from lightning_bandits.core.types import Examples
 class RidgeRefit(Refit):
     """w = Z^-1 (lambda w_1 + sum of r phi), over every example seen."""
 
+    network: MLP
+
     def __init__(self, network: MLP, lam: float) -> None:
-        self.acting = self.network = network
+        super().__init__()
+        self.attach(network)
         (self.layer,) = network.layers
         weight, bias = network.weights
         self.precision = FullPrecision(self.layer.feature_shapes(), lam, len(weight), weight.device)
         self.target = lam * torch.cat([weight, bias.mT], 2).double()
+        self.keep(root=[self.precision.root], target=[self.target])
         self._latest: Tensor | None = None
 
     def run(self, history: History, fresh: Examples, team: Team) -> None:
@@ -43,8 +47,8 @@ class RidgeRefit(Refit):
     def latest_loss(self) -> Tensor | None:
         return self._latest
 
-    def state_dict(self) -> dict[str, Any]:
+    def seed_state(self) -> dict[str, Any]:
         return {"sums": [self.precision.root, self.target]}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        restore(self.state_dict()["sums"], state["sums"])
+    def load_seed_state(self, state: dict[str, Any]) -> None:
+        restore(self.seed_state()["sums"], state["sums"])

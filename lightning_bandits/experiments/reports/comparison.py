@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lightning_bandits.evaluation.results import spread
 from lightning_bandits.experiments.comparison_settings import CompareSettings, slug
 from lightning_bandits.experiments.reports.curves import growth_exponent, plot_curves
 from lightning_bandits.experiments.reports.run_folder import SUMMARY, plus_minus, read_curve
 from lightning_bandits.io.files import replacing, write_text
 from lightning_bandits.io.text import for_markdown, for_spreadsheet
+from lightning_bandits.training.results import spread
 
 MARKDOWN, CSV = "table.md", "table.csv"
 

@@ -21,7 +21,7 @@ class _Total(Metric):
 
     def update(self, values: Tensor) -> None:
         """Add (S, rounds) values."""
-        self.total += values.sum(1, dtype=torch.float64).to(self.total.device)
+        self.total = self.total + values.sum(1, dtype=torch.float64).to(self.total.device)
 
     def compute(self) -> Tensor:
         return self.total.clone()

@@ -9,9 +9,9 @@ import numpy as np
 
 from lightning_bandits.kernels.jit import kernel, part
 from lightning_bandits.kernels.lanes import LANES, if_above, load, spread, sqrt, store, total
-from lightning_bandits.kernels.layers import fill_lanes, forward, new_tile
-from lightning_bandits.kernels.model import Model
-from lightning_bandits.kernels.projection import new_projection, project
+from lightning_bandits.kernels.replay.layers import fill_lanes, forward, new_tile
+from lightning_bandits.kernels.replay.model import Model
+from lightning_bandits.kernels.replay.projection import new_projection, project
 
 # The rows of `state`: the candidate at hand, the best so far, and a sum that turns NaN unless all scores are finite.
 _MEAN, _VARIANCE, _BARRED, _WINS, _BEST_SCORE, _BEST_DRAW, _BEST_ACTION, _BEST_VARIANCE, _POISON = range(9)

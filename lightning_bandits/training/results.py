@@ -26,7 +26,7 @@ class Results:
     def columns(self) -> dict[str, Tensor]:
         if len(self._parts) > 1:
             self._parts = [{name: torch.cat([part[name] for part in self._parts], 1) for name in self._parts[0]}]
-        return self._parts[0]
+        return self._parts[0] if self._parts else {}
 
     @property
     def is_replay(self) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_bandits.kernels.jit import allocator, part
 from lightning_bandits.kernels.lanes import LANES, if_above, load, spread, store, total
-from lightning_bandits.kernels.model import Model
+from lightning_bandits.kernels.replay.model import Model
 
 
 @allocator

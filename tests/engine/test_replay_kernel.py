@@ -14,14 +14,12 @@ from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.assembly import build_agent, build_network
 from lightning_bandits.core.agent import Agent
 from lightning_bandits.core.history import History
-from lightning_bandits.core.problem import Problem
 from lightning_bandits.core.randomness import Randomness
 from lightning_bandits.core.refit.gradient import GradientRefit
 from lightning_bandits.core.team import Team
-from lightning_bandits.core.types import Examples, Feedback, Rounds
+from lightning_bandits.core.types import Examples, Feedback, Problem, Rounds
 from lightning_bandits.errors import BanditError
-from lightning_bandits.kernels import choosing, learning, model
-from lightning_bandits.kernels.normals import normals
+from lightning_bandits.kernels.replay import choosing, learning, model
 
 SEEDS, ITEMS, ARMS, WINDOW, ROUNDS = (3, 4), 11, 5, 333, 1101  # no size is a whole number of tiles
 NETWORKS = {
@@ -78,7 +76,7 @@ def make(name="heads", explorer=None, loss="logistic", **refit):
 def assert_same_choices(compiled, general, rounds):
     ours, theirs = compiled.select(rounds), general.select(rounds)
     assert torch.equal(ours.action, theirs.action) and len(ours.action.unique()) > 1
-    assert_close(ours.std, theirs.std, equal_nan=True)
+    assert theirs.std.isnan().all() if ours.std is None else ours.std.allclose(theirs.std)
     return ours.action
 
 
@@ -109,13 +107,6 @@ def test_every_rule_chooses_and_learns_as_the_general_agent_does(calls, name, ex
 )
 def test_every_refit_learns_as_the_general_one_does(changes):
     play(*make(**changes))
-
-
-@pytest.mark.parametrize("seed", [0, 2**55 + 7])
-@pytest.mark.parametrize("count", [16, 624, 160_000])
-def test_the_normals_are_pytorchs(seed, count):
-    expected = torch.randn(count, generator=torch.Generator().manual_seed(seed))
-    assert_close(torch.from_numpy(normals(seed, count)), expected, atol=1e-5, rtol=0)
 
 
 def test_other_feature_maps_share_the_refit_only(calls):
@@ -173,12 +164,13 @@ def test_a_run_is_the_same_without_the_kernels(cli, calls, monkeypatch):
 def test_kernels_are_kept_for_the_next_process_and_rebuilt_if_damaged(tmp_path, monkeypatch):
     script = """
 import numpy as np
-from lightning_bandits.kernels.learning import fill_head_sums
+from lightning_bandits.kernels.replay.learning import fill_head_sums
 sums = np.zeros((1, 1, 2))
 fill_head_sums(np.zeros((1, 1)), np.array([[1.0], [0.0], [1.0]]), np.array([0, 1]), True, sums)
 print(sums.ravel().tolist(), len(fill_head_sums.stats.cache_hits))
 """
     monkeypatch.setenv("LIGHTNING_BANDITS_CACHE", str(tmp_path))
+    monkeypatch.delenv("NUMBA_CACHE_DIR")
 
     def cache_hits():
         output = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2], text=True)

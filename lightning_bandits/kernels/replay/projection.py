@@ -10,7 +10,7 @@ import numpy as np
 
 from lightning_bandits.kernels.jit import allocator, part
 from lightning_bandits.kernels.lanes import LANES, SIDE, load, outer, prefetch, spread, store
-from lightning_bandits.kernels.model import Model
+from lightning_bandits.kernels.replay.model import Model
 
 
 class Projection(NamedTuple):
