@@ -1,13 +1,10 @@
 """What a run will take: its memory, before any is spent, and its threads."""
 
-import os
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 
 import psutil
 import torch
-from threadpoolctl import threadpool_limits
 
 from lightning_bandits.assembly import build_network
 from lightning_bandits.core.features import choose_layers
@@ -16,37 +13,9 @@ from lightning_bandits.core.types import Problem
 from lightning_bandits.datamodules.base import RoundStream
 from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments.settings import RunSettings
+from lightning_bandits.experiments.threads import choose_threads, count_weights, use_threads
 
-_WEIGHTS_PER_THREAD = 200_000  # with fewer, waking a thread costs more than it saves
-
-
-def count_weights(settings: RunSettings, problem: Problem) -> int:
-    """About how many one seed's built-in network has."""
-    hidden, inputs, outputs = settings.network.hidden, problem.candidate_size or problem.context_size, 1
-    if problem.item_features is not None:
-        size = settings.network.embedding
-        embedded = (inputs + len(problem.item_features)) * size
-        return embedded + sum(a * b for a, b in pairwise([2 * size + problem.item_features.shape[1], *hidden, 1]))
-    if settings.network.kind != "auto":
-        inputs *= problem.arms
-    elif not problem.candidate_size:
-        outputs = problem.arms
-    return sum((a + 1) * b for a, b in pairwise([inputs, *hidden, outputs]))
-
-
-def choose_threads(settings: RunSettings, problem: Problem, seeds: int, ranks: int) -> int:
-    if settings.threads is not None:
-        return settings.threads
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min(cores // ranks, psutil.cpu_count(logical=False) or cores)
-    if (cap := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
-        cores = min(cores, int(cap))
-    return max(1, min(cores, seeds * count_weights(settings, problem) // _WEIGHTS_PER_THREAD))
-
-
-def use_threads(count: int) -> None:
-    torch.set_num_threads(count)
-    threadpool_limits(count, "blas")  # NumPy's
+__all__ = ["check_memory", "choose_threads", "count_weights", "free_memory", "use_threads"]
 
 
 def check_memory(settings: RunSettings, stream: RoundStream, seeds: int, available: int) -> None:

@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from lightning_bandits.algorithm import Algorithm, NonNegative, Positive
-from lightning_bandits.config.settings import Arguments, Count, Settings, Whole
+from lightning_bandits.config.settings import Arguments, Count, Whole
+from lightning_bandits.experiments.wandb_settings import WandbSettings
 from lightning_bandits.io.limits import MAX_ARMS, MAX_COLUMNS
 from lightning_bandits.logs.options import LogFormat
 
@@ -53,16 +54,6 @@ class DataSettings(LogFormat):
     """Your own BanditDataModule, as package.module.Class."""
     init_args: Arguments = {}
     """Its arguments."""
-
-
-class WandbSettings(Settings):
-    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
-    """auto follows WANDB_MODE; without it, it is online when you are logged in and offline otherwise."""
-    project: str = "lightning-bandits"
-    entity: str | None = None
-    group: str | None = None
-    """By default the algorithm and the data set."""
-    tags: list[str] = []
 
 
 class RunSettings(Algorithm):
