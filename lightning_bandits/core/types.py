@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+Inputs = Tensor | dict[str, Tensor]
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -21,14 +23,17 @@ class Problem:
     candidate_size: int = 0
     typical_reward: float = 0.0
     """What a candidate picked at random is expected to earn; a neutral network starts there."""
-    unit_rewards: bool = True
-    """Whether rewards lie between 0 and 1, as the logistic loss needs."""
+    unit_rewards: bool | None = True
+    """True where 0 to 1 is known to be the rewards' scale, as for clicks. False where some lie outside it, which
+    rules out the logistic loss before the first round."""
     item_features: Tensor | None = None
     """(items, f), for a click log only. f may be 0."""
     context_components: Tensor | None = None
     """(c, d): directions in which the context is known to vary, strongest first, each giving variance 1."""
     correlation_components: Tensor | None = None
     """The same, ranked as if every feature had the same variance."""
+    example: Inputs | None = None
+    """Where a context is no vector of floats: one of its shape and dtype, such as an image, token ids or a dict."""
 
     @property
     def is_replay(self) -> bool:
@@ -53,9 +58,9 @@ class Problem:
 class Rounds:
     """What an agent may see before it chooses. It never holds rewards."""
 
-    context: Tensor | None = None
-    """(S, B, d): features that the candidates of a round share."""
-    candidates: Tensor | dict[str, Tensor] | None = None
+    context: Any = None
+    """What the candidates of a round share: (S, B, d) features, or (S, B, ...) inputs like `Problem.example`."""
+    candidates: Inputs | None = None
     """(S, B, K, ...): each candidate's own features."""
     arms: Tensor | None = None
     """(S, B, K): which arm or item each candidate is. Without it, candidate k is arm k."""
@@ -63,7 +68,7 @@ class Rounds:
     """(S, B, K): False where a candidate is not on offer."""
 
     def __len__(self) -> int:
-        first = self.context if self.context is not None else next(iter(self.tensors().values()))
+        first = self.context if isinstance(self.context, Tensor) else next(iter(self.tensors().values()))
         return first.shape[1]
 
     def __getitem__(self, rows: slice) -> "Rounds":
@@ -77,15 +82,18 @@ class Rounds:
             "arms": self.arms,
             "mask": self.mask,
         }
-        if isinstance(self.candidates, dict):
-            fields |= {f"candidates.{name}": value for name, value in fields.pop("candidates").items()}
+        for field in ("context", "candidates"):
+            if isinstance(fields[field], dict):
+                fields |= {f"{field}.{name}": value for name, value in fields.pop(field).items()}
         return {name: value for name, value in fields.items() if value is not None}
 
     @classmethod
     def of(cls, tensors: dict[str, Tensor]) -> Self:
-        parts = {name.partition(".")[2]: value for name, value in tensors.items() if "." in name}
-        get = tensors.get
-        return cls(get("context"), parts or get("candidates"), get("arms"), get("mask"))
+        fields: dict[str, Any] = {}
+        for name, value in tensors.items():
+            field, dot, part = name.partition(".")
+            fields[field] = fields.get(field, {}) | {part: value} if dot else value
+        return cls(fields.get("context"), fields.get("candidates"), fields.get("arms"), fields.get("mask"))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Rounds":
         return Rounds.of({name: change(value) for name, value in self.tensors().items()})
