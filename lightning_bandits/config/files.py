@@ -4,7 +4,6 @@ Scalars stay text until a setting's type reads them, so `1e-3` is a number where
 column called `off` or `007` keeps its name.
 """
 
-import codecs
 import os
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import yaml
 
 from lightning_bandits.config.settings import Unquoted
 from lightning_bandits.errors import BanditError, suggestion
+from lightning_bandits.io.encoding import find_encoding
 from lightning_bandits.io.limits import MAX_YAML_BYTES, MAX_YAML_DEPTH
 
 Tree = dict[str, Any]
@@ -118,8 +118,4 @@ def _read_text(path: Path) -> str:
         raise BanditError(f"Cannot read {path}: {error.strerror}.") from error
     if len(content) > MAX_YAML_BYTES:
         raise BanditError(f"{path} is larger than the limit for a config, {MAX_YAML_BYTES:,} bytes.")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+    return content.decode(find_encoding(content), errors="replace").removeprefix("\N{BYTE ORDER MARK}")

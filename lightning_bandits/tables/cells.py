@@ -5,8 +5,9 @@ A cell that cannot be read becomes NaN, and `is_missing` says which of those wer
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,10 @@ MISSING = frozenset(
     + [f"#{error}" for error in ("n/a", "div/0!", "value!", "ref!", "num!", "name?", "null!")]
 )
 """How an absent value is written, in lower case."""
+NO_LEVEL = MISSING - {"none"}
+"""Among words, "none" is more often an answer than the lack of one."""
+TEXT = pd.StringDtype("pyarrow", np.nan)
+"""What pandas 3 calls "str". In pandas 2 that name gives objects, and spells out a missing cell."""
 
 _CLICKS = dict.fromkeys(["true", "t", "yes", "y"], 1.0) | dict.fromkeys(["false", "f", "no", "n"], 0.0)
 _NUMBERS = {
@@ -30,6 +35,7 @@ _NUMBERS = {
     )
     for decimal, group in ((".", ", '’"), (",", ". '’"))
 }
+_GROUPED = r"\d,\d|\d\.\d{3}\.\d"
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 DATE = (
     r"(?i)^\d\d?[-/.]\d\d?[-/.](?:\d\d){1,2}\b|^\d{4}[-/.]\d\d?[-/.]\d|^\d{8}T\d"
@@ -72,13 +78,14 @@ def listed(names: Iterable[object], most: int = 12) -> str:
 def read_text(column: pd.Series) -> pd.Series:
     """Cells as text, in which 1, 1.0 and "1.0" are all "1", "007" stays "007" and no value is ""."""
     if column.dtype == object:
-        column = column.astype("str")  # Lists and dicts cannot be factorised.
+        column = column.astype(TEXT)  # Lists and dicts cannot be factorised.
     codes, values = pd.factorize(column)
-    spelt = pd.Series([*map(_spell, values), ""], dtype="str", name=column.name)
+    spelt = pd.Series([*map(spell, values), ""], dtype=TEXT, name=column.name)
     return spelt.take(codes).set_axis(column.index)
 
 
-def _spell(value: object) -> str:
+def spell(value: object) -> str:
+    """One cell of `read_text`."""
     text = " ".join(unicodedata.normalize("NFC", str(value)).replace("\0", "").split())
     if text.lower() in ("true", "false"):
         return text.lower()
@@ -93,22 +100,29 @@ def spelling_key(text: str) -> str:
     return key if len(key) > 2 or key == "no" else text
 
 
+def is_text(column: pd.Series) -> bool:
+    return column.dtype == object or isinstance(column.dtype, pd.StringDtype)
+
+
 def is_missing(column: pd.Series) -> np.ndarray:
-    if is_numeric_dtype(column):
+    if is_numeric_dtype(column) or is_datetime64_any_dtype(column):
         return column.isna().to_numpy()
-    return _plain(column).str.lower().isin(MISSING).to_numpy()
+    codes, values = pd.factorize(_plain(column))
+    return values.str.lower().isin(MISSING)[codes]
 
 
 def read_numbers(column: pd.Series, decimal: str | None = None) -> np.ndarray:
-    """Cells as float64. `decimal` settles a cell such as 1,234 if the rest of the column does not."""
+    """Cells as float64. `decimal` settles a cell such as 1,234; without it, the rest of the column must."""
     if is_numeric_dtype(column):
         return column.to_numpy(float, na_value=np.nan)
     if decimal != "," and (numbers := plain_numbers(column)) is not None:
         return numbers
-    decimal = decimal_mark([column], decimal)
+    decimal = decimal or decimal_mark([column])
     codes, values = pd.factorize(_plain(column))
+    numbers = np.full(len(values), np.nan)
+    if not _has(pd.Series(values), r"(?i)\pN|inf"):
+        return numbers[codes]
     text = _bare_numbers(pd.Series(values))
-    numbers = np.full(len(text), np.nan)
     for mark in ".," if decimal == "," else ",.":  # The column's own mark goes last, so that it wins.
         fitting = text.str.fullmatch(_NUMBERS[mark])
         digits = text[fitting].str.replace(rf"[^-+\w{mark}]", "", regex=True).str.replace(",", ".")
@@ -118,7 +132,7 @@ def read_numbers(column: pd.Series, decimal: str | None = None) -> np.ndarray:
 
 def as_arrow(column: pd.Series) -> pa.Array | pa.ChunkedArray:
     """Cells as Arrow text. With thousands of columns, pandas' cost for each call is most of the work."""
-    return pa.array((column if column.dtype == "str" else column.astype("str")).array)
+    return pa.array((column if column.dtype == TEXT else column.astype(TEXT)).array)
 
 
 def plain_numbers(column: pd.Series) -> np.ndarray | None:
@@ -132,20 +146,40 @@ def plain_numbers(column: pd.Series) -> np.ndarray | None:
     return None
 
 
+def decimal_marks(columns: Mapping[Any, Iterable[pd.Series]], stated: str | None = None) -> dict[Any, str]:
+    """Each column's mark: what its own pieces show, else the stated one, else the table's. A doubt is an error."""
+    texts = (piece for pieces in columns.values() for piece in pieces if is_text(piece))
+    if stated != "," and not any(plain_numbers(text) is None and _has(text, _GROUPED) for text in texts):
+        return dict.fromkeys(columns, ".")
+    votes = {name: _vote(pieces) for name, pieces in columns.items()}
+    usual = stated or _usual_mark(list(votes.values()), None)
+    return {name: _usual_mark([vote], usual) for name, vote in votes.items()}
+
+
 def decimal_mark(columns: Iterable[pd.Series], default: str | None = None) -> str:
     """The decimal mark that the columns' numbers show. With no default, a doubt is an error."""
-    lead_of_commas, doubt = 0, ""
-    for column in columns:
-        written = _plain(column).drop_duplicates()
-        text = _bare_numbers(written)
-        point, comma = (text.str.fullmatch(_NUMBERS[mark]) for mark in ".,")
-        if (point | comma).sum() >= (~is_missing(written)).sum() / 2:
-            lead_of_commas += comma.sum() - point.sum()
-            if len(either := written[point & comma & text.str.contains(",")]):
-                doubt = f"Line {either.index[0]}, column {column.name!r}: {either.iloc[0]!r}"
-    if lead_of_commas:
-        return "," if lead_of_commas > 0 else "."
-    if doubt and default is None:
+    return _usual_mark([_vote([column]) for column in columns], default)
+
+
+def _vote(pieces: Iterable[pd.Series]) -> tuple[int, str]:
+    """How many more of a column's numbers need a decimal comma than a point, and a cell that could have either."""
+    lead = numbers = present = 0
+    doubt = ""
+    for piece in filter(is_text, pieces):
+        written = _plain(piece).drop_duplicates()
+        counts, text = _plain(piece).value_counts()[written].to_numpy(), _bare_numbers(written)
+        point, comma = (text.str.fullmatch(_NUMBERS[mark]).to_numpy() for mark in ".,")
+        lead += counts[comma].sum() - counts[point].sum()
+        numbers, present = numbers + counts[point | comma].sum(), present + counts[~is_missing(written)].sum()
+        if len(either := written[point & comma & text.str.contains(",")]):
+            doubt = doubt or f"Line {either.index[0]}, column {piece.name!r}: {either.iloc[0]!r}"
+    return (lead, doubt) if numbers >= present / 2 else (0, "")
+
+
+def _usual_mark(votes: list[tuple[int, str]], default: str | None) -> str:
+    if lead := sum(lead for lead, _ in votes):
+        return "," if lead > 0 else "."
+    if default is None and (doubt := max((doubt for _, doubt in votes), default="")):
         raise BanditError(f"{doubt} could have a decimal comma or a thousands comma. Set --data.decimal to ',' or '.'.")
     return default or "."
 
@@ -168,23 +202,36 @@ def read_dates(column: pd.Series, day_first: bool | None = None) -> np.ndarray:
     rest = np.isnan(seconds) & text.notna().to_numpy()
     if rest.any():
         others = text[rest]
-        day_first = _is_day_first(others) if day_first is None else day_first
-        dates = pd.to_datetime(others, format="mixed", dayfirst=day_first, utc=True, errors="coerce")
+        day_first = day_comes_first([others]) if day_first is None else day_first
+        dates = pd.to_datetime(others, format="mixed", dayfirst=bool(day_first), utc=True, errors="coerce")
         seconds[rest] = _seconds(dates)
     return seconds
 
 
-def _is_day_first(text: pd.Series) -> bool:
-    parts = text.str.extract(r"^(\d\d?)[-/.](\d\d?)[-/.]").astype(float)
-    first, second = parts[0], parts[1]
-    day_first, month_first = (first > 12).any(), (second > 12).any()
-    doubtful = text[(first.notna() & (first != second)).to_numpy()]
-    if day_first == month_first and len(doubtful):
+def mostly_dates(pieces: Iterable[pd.Series]) -> bool:
+    dates = present = 0
+    for piece in pieces:
+        present += (~is_missing(piece)).sum()
+        dates += _plain(piece).str.contains(DATE).sum() if is_text(piece) else piece.count() * (piece.dtype.kind == "M")
+    return dates > present / 2
+
+
+def day_comes_first(pieces: Iterable[pd.Series]) -> bool | None:
+    """What a column's dates show, or None if it matters to none of them. A doubt is an error."""
+    day_first = month_first = False
+    doubt = ""
+    for piece in filter(is_text, pieces):
+        text = _plain(piece)
+        text = text[text.str.contains(r"^\d\d?[-/.]\d\d?[-/.]")].str[:10].drop_duplicates()
+        first, second = text.str.extract(r"^(\d+).(\d+)").astype(float).to_numpy().T
+        day_first, month_first = day_first or (first > 12).any(), month_first or (second > 12).any()
+        if len(doubtful := text[first != second]):
+            doubt = doubt or f"Line {doubtful.index[0]}, column {text.name!r}: in {doubtful.iloc[0]!r}"
+    if day_first == month_first and doubt:
         raise BanditError(
-            f"Line {doubtful.index[0]}, column {text.name!r}: cannot tell whether the day or the month comes "
-            f"first in {doubtful.iloc[0]!r}. Set --data.day_first to true or false."
+            f"{doubt} either the day or the month could come first. Set --data.day_first to true or false."
         )
-    return bool(day_first)
+    return bool(day_first) if doubt else None
 
 
 def _seconds(dates: pd.Series) -> np.ndarray:
@@ -192,7 +239,11 @@ def _seconds(dates: pd.Series) -> np.ndarray:
 
 
 def _plain(column: pd.Series) -> pd.Series:
-    return column.astype("str").fillna("").str.strip()
+    return column.astype(TEXT).fillna("").str.strip()
+
+
+def _has(column: pd.Series, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(as_arrow(column).unique(), pattern)).as_py())
 
 
 def _bare_numbers(text: pd.Series) -> pd.Series:

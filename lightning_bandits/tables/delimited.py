@@ -8,13 +8,17 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
+import pyarrow.compute as pc
+
 from lightning_bandits.errors import BanditError
 from lightning_bandits.tables.format import TableFormat
 from lightning_bandits.tables.layout import SAMPLE_ROWS, Row
-from lightning_bandits.tables.source import peek_lines, read_blocks
+from lightning_bandits.tables.source import Block, peek_lines, read_blocks
 
 # A tie goes to the earlier one: commas and spaces also stand inside numbers, dates and words.
 _SEPARATORS = "\t;|, "
+_CELL = r'(?m)(?:^|;)[" ]*-?{}[" ]*(?:;|$)'
+_TELLING = r"(\d[\d.]*,\d+|\d+(\.\d{3}){2,}|\d+\.(\d\d?|\d{4,})|(0|\d{4,})\.\d+)"
 
 
 def read_rows(path: Path, format: TableFormat, notes: list[str]) -> Iterator[Row]:
@@ -22,10 +26,10 @@ def read_rows(path: Path, format: TableFormat, notes: list[str]) -> Iterator[Row
     sample = peek_lines(path, skipped + SAMPLE_ROWS, format.encoding)[skipped:]
     declared = re.fullmatch(r'"?sep=([^"])"?', sample[0]) if sample else None
     separator = format.separator or (declared[1] if declared else _find_separator(sample))
-    if separator == ";" and format.decimal is None:
-        _check_points(sample, path)
     skipped += bool(declared)
     blocks = read_blocks(path, format.encoding, notes=notes)
+    if separator == ";" and format.decimal is None:
+        blocks = _checking_points(blocks, path)
     lines = chain.from_iterable(block.data.splitlines(keepends=True) for block in blocks)
     # The empty line at the end comes back as an empty row, unless an open quote swallows it.
     rows = _split(chain(map(bytes.decode, islice(lines, skipped, None)), ["\n"]), separator)
@@ -60,13 +64,19 @@ def _swallows_rows(cells: list[str], separator: str) -> bool:
     return len(cells) > 2 and counts == {len(cells) - 1}
 
 
-def _check_points(sample: list[str], path: Path) -> None:
+def _checking_points(blocks: Iterator[Block], path: Path) -> Iterator[Block]:
     """Semicolons come from countries that write a thousand as 1.000, so that needs other evidence."""
-    cells = (cell.strip('" ') for line in sample for cell in line.split(";"))
-    marked = [cell for cell in cells if re.fullmatch(r"-?\d+(\.\d{3})*[.,]\d+", cell)]
-    if marked and all(re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cell) for cell in marked):
+    doubt = None
+    for block in blocks:
+        yield block
+        if pc.match_substring_regex(block.data, _CELL.format(_TELLING)).as_py():
+            yield from blocks
+            return
+        doubt = doubt or pc.extract_regex(block.data, _CELL.format(r"(?P<cell>\d+\.\d{3})")).as_py()
+    if doubt:
         raise BanditError(
-            f"{path}: {marked[0]!r} could have a decimal point or a thousands point. Set --data.decimal to '.' or ','."
+            f"{path}: {doubt['cell'].decode()!r} could have a decimal point or a thousands point."
+            " Set --data.decimal to '.' or ','."
         )
 
 

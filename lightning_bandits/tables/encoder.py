@@ -1,6 +1,7 @@
 """Turning a table's rows into the vectors that a network sees."""
 
-from dataclasses import asdict, dataclass, field
+import json
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -9,9 +10,9 @@ from pandas.api.types import is_datetime64_any_dtype, is_float_dtype
 
 from lightning_bandits.errors import BanditError
 from lightning_bandits.tables import cells
-from lightning_bandits.tables.columns import check_finite, table_decimal, type_columns
+from lightning_bandits.tables.columns import WRITTEN, check_finite, type_columns
 from lightning_bandits.tables.format import AUTOMATIC, TableFormat
-from lightning_bandits.tables.reader import check_size
+from lightning_bandits.tables.layout import check_size
 
 Style = Literal["recipe", "paper"]
 
@@ -38,14 +39,17 @@ class Column:
     knots: list[float] = field(default_factory=list)
     ranks: list[float] = field(default_factory=list)
     """The share of rows below each knot, with ties counted half. Empty if the column is not ranked."""
+    decimal: str | None = None
+    day_first: bool | None = None
+    """How the table wrote its numbers and dates, and so how new rows are read."""
 
     def read(self, column: pd.Series, format: TableFormat = AUTOMATIC) -> np.ndarray:
         """Numbers, seconds or positions in `categories` (one past them for any other); NaN if missing."""
         if self.kind == "category":
             return self._positions(cells.read_text(column))
         if self.kind == "date":
-            return cells.read_dates(column, format.day_first)
-        values = cells.read_numbers(column, format.decimal)
+            return cells.read_dates(column, self.day_first if format.day_first is None else format.day_first)
+        values = cells.read_numbers(column, format.decimal or self.decimal)
         check_finite(values, column)
         return values
 
@@ -99,8 +103,9 @@ class Encoder:
     def fit(cls, features: pd.DataFrame, style: Style = "recipe") -> Self:
         typed, notes = type_columns(features.rename(columns=str))
         notes = [note for note in notes if note.startswith("Dropped")]
+        written = json.loads(typed.attrs.pop(WRITTEN))
         if style == "paper":
-            return cls(style, [_describe(column) for _, column in typed.items()], notes=notes)
+            return cls(style, [_describe(column, written) for _, column in typed.items()], notes=notes)
         constant = typed.nunique(dropna=False) < 2
         if constant.all():
             raise BanditError("Every column is constant, so there is nothing to learn from.")
@@ -112,7 +117,7 @@ class Encoder:
             notes.append(f"Scaled {len(pixels):,} columns together, like pixels, because they share one range.")
         columns, centre, variance = [], [], 0.0
         for name, series in typed.items():
-            column = _describe(series)
+            column = _describe(series, written)
             if column.kind == "category":
                 _fit_categories(column, series, notes)
             values = column.read(series)
@@ -129,13 +134,13 @@ class Encoder:
         """A float32 array of (rows, width). The frame may hold text, and other columns too, in any order."""
         check_size(len(frame), self.width, "The encoded table")
         given = self._find_columns(frame)
-        if format.decimal is None:
-            decimal = table_decimal([series for column, series in given if column.kind == "number"])
-            format = format.model_copy(update={"decimal": decimal})
+        # The first release saved no decimal marks, so its encoders go by the rows at hand.
+        unknown = {column.name: [series] for column, series in given if column.kind == "number" and not column.decimal}
+        marks = cells.decimal_marks(unknown, format.decimal)
         encoded = np.empty((self.width, len(frame)), np.float32 if self.style == "recipe" else float)
         start = 0
         for column, series in given:
-            values = column.read(series, format)
+            values = replace(column, decimal=column.decimal or marks.get(column.name)).read(series, format)
             if self.style == "recipe":
                 outputs = column.expand(values)
                 outputs = (outputs - self.centre[start : start + outputs.shape[1]]) * self.scale
@@ -170,10 +175,12 @@ class Encoder:
             raise BanditError(f"The saved preprocessing is damaged or from a later release: {error}.") from error
 
 
-def _describe(column: pd.Series) -> Column:
+def _describe(column: pd.Series, written: dict[str, dict[str, Any]]) -> Column:
     if isinstance(column.dtype, pd.CategoricalDtype):
         return Column(str(column.name), "category", column.cat.categories.tolist())
-    return Column(str(column.name), "date" if is_datetime64_any_dtype(column) else "number")
+    return Column(
+        str(column.name), "date" if is_datetime64_any_dtype(column) else "number", **written[str(column.name)]
+    )
 
 
 def _fit_categories(column: Column, values: pd.Series, notes: list[str]) -> None:

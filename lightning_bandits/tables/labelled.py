@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from lightning_bandits import limits
 from lightning_bandits.errors import BanditError
+from lightning_bandits.io import limits
 from lightning_bandits.tables import cells
 from lightning_bandits.tables.columns import merge_spellings, type_columns
 from lightning_bandits.tables.format import AUTOMATIC, TableFormat
@@ -84,7 +84,7 @@ def _find_classes(text: pd.Series) -> list[str]:
     if len(classes) < 2:
         found = f"only one class, {cells.listed(classes)}" if classes else "no labels"
         raise BanditError(f"The column {text.name!r} has {found}. A bandit needs at least two classes.")
-    numbers = cells.read_numbers(pd.Series(classes), ".")
+    numbers = cells.read_numbers(pd.Series(classes, dtype=cells.TEXT), ".")
     measured = np.isfinite(numbers).all() and (len(classes) >= _PLAINLY_AMOUNTS or (numbers % 1).any())
     singles = (text.value_counts() == 1).sum()
     if len(classes) > _PLAINLY_CLASSES and (measured or singles > len(classes) / 3):

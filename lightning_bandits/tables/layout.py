@@ -1,12 +1,12 @@
-"""Finding where a table starts among a file's first rows, and what its columns are called."""
+"""Finding where a table starts and ends among a file's rows, and what its columns are called."""
 
 import re
 from collections import Counter
 from itertools import pairwise, zip_longest
 from pathlib import Path
 
-from lightning_bandits import limits
 from lightning_bandits.errors import BanditError
+from lightning_bandits.io import limits
 from lightning_bandits.tables.cells import MISSING
 from lightning_bandits.tables.format import TableFormat
 
@@ -16,6 +16,13 @@ Row = tuple[int, list[str]]
 SAMPLE_ROWS = 200
 UNNAMED = "Unnamed: "
 """With a position after it, this is what pandas calls a column with no name, so frames from either agree."""
+
+TOTALS = [
+    case(word) + colon
+    for word in ("total", "totals", "grand total", "subtotal", "sum", "average", "mean", "summe", "gesamt", "totale")
+    for case in (str.lower, str.capitalize, str.title, str.upper)
+    for colon in ("", ":")
+]
 
 _MOST_TITLE_ROWS = 30
 _NUMBER_OR_DATE = re.compile(r"[-+−$€£(]?[.,]?\d[-+\d.,:/ '%eETZ)]*")
@@ -51,9 +58,20 @@ def find_layout(sample: list[Row], format: TableFormat, path: Path, notes: list[
     return unique_names(first), start + 1
 
 
+def total_in(row: list[str]) -> str:
+    """The likes of "Total", if the row has no other word."""
+    words = {cell for cell in map(str.strip, row) if _is_word(cell)}
+    return words.pop() if len(words) == 1 and words <= set(TOTALS) else ""
+
+
 def check_width(width: int, path: Path) -> None:
     if width > limits.MAX_COLUMNS:
         raise BanditError(f"{path} has {width:,} columns; the limit is {limits.MAX_COLUMNS:,}.")
+
+
+def check_size(rows: int, columns: int, subject: str) -> None:
+    if rows * columns > limits.MAX_TABLE_CELLS:
+        raise BanditError(f"{subject} has more than the limit of {limits.MAX_TABLE_CELLS:,} cells. Use fewer rows.")
 
 
 def unique_names(header: list[str]) -> list[str]:

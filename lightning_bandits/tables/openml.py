@@ -1,19 +1,11 @@
-"""Downloading a data set from OpenML, once.
+"""Downloading a data set from OpenML, once."""
 
-scikit-learn's `fetch_openml` is not used because its requests have no timeout.
-"""
-
-import csv
-import json
-import re
-import shutil
-from hashlib import file_digest
+import socket
+import warnings
 from http.client import HTTPException
-from io import TextIOWrapper
-from tempfile import TemporaryFile
-from typing import NamedTuple, TextIO
-from urllib.request import urlopen
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from lightning_bandits.errors import BanditError
@@ -21,7 +13,6 @@ from lightning_bandits.io.files import cache_folder, replacing
 
 SITE = "https://www.openml.org"
 TIMEOUT_SECONDS = 30.0
-_ATTRIBUTE = re.compile(r"""@attribute\s+('[^']*'|"[^"]*"|\S+)\s+(.*)""", re.IGNORECASE)
 
 
 class Listing(NamedTuple):
@@ -50,46 +41,19 @@ def fetch(listing: Listing, target: str) -> pd.DataFrame:
 
 
 def _download(id: int, target: str) -> pd.DataFrame:
+    from sklearn.datasets import fetch_openml
+
+    before = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(TIMEOUT_SECONDS / 2)  # scikit-learn sets no time-out, and tries twice at the least.
     try:
-        with urlopen(f"{SITE}/api/v1/json/data/{id}", timeout=TIMEOUT_SECONDS) as reply:
-            about = json.load(reply)["data_set_description"]
-        if not about["url"].startswith(("https://", f"{SITE}/")):
-            raise ValueError("the file's address is not a secure one")
-        with TemporaryFile() as arff, urlopen(about["url"], timeout=TIMEOUT_SECONDS) as reply:
-            shutil.copyfileobj(reply, arff)
-            arff.seek(0)
-            if file_digest(arff, "md5").hexdigest() != about["md5_checksum"]:
-                raise ValueError("the download is incomplete or damaged")
-            arff.seek(0)
-            frame = _read_arff(TextIOWrapper(arff, "utf-8"))
-        ignored = about.get("ignore_attribute", [])
-        unwanted = [about.get("row_id_attribute"), *([ignored] if isinstance(ignored, str) else ignored)]
-        labels = frame.pop(about["default_target_attribute"])
-        return frame.drop(columns=unwanted, errors="ignore").assign(**{target: labels})
-    except (OSError, HTTPException) as error:
-        raise BanditError(f"{getattr(error, 'reason', error)}.") from error
-    except (ValueError, KeyError, TypeError) as error:
-        raise BanditError(f"its reply was not as expected ({error}).") from error
-
-
-def _read_arff(text: TextIO) -> pd.DataFrame:
-    """Categories keep the order of the header, which the paper's integer codes follow."""
-    types: dict[str, object] = {}
-    while (line := text.readline()) and not line.lower().startswith("@data"):
-        if attribute := _ATTRIBUTE.match(line.strip()):
-            name, kind = attribute[1].strip("'\""), attribute[2]
-            if kind.startswith("{"):
-                levels = next(csv.reader([kind.strip("{}")], quotechar="'", skipinitialspace=True))
-                types[name] = pd.CategoricalDtype([level.strip() for level in levels])
-            else:
-                types[name] = "str" if kind.lower() == "string" else float
-    return pd.read_csv(
-        text,
-        names=list(types),
-        dtype=types,
-        quotechar="'",
-        comment="%",
-        skipinitialspace=True,
-        na_values=["?"],
-        keep_default_na=False,
-    )
+        # Only this form keeps categories in the header's order, which the paper's integer codes follow.
+        with warnings.catch_warnings(action="ignore"):
+            data = fetch_openml(data_id=id, as_frame=False, parser="liac-arff", cache=False, n_retries=1, delay=0.1)
+    except (OSError, HTTPException, ValueError, KeyError) as error:
+        raise BanditError(f"{SITE}/d/{id}: {str(getattr(error, 'reason', error)).rstrip('.')}.") from error
+    finally:
+        socket.setdefaulttimeout(before)
+    columns = dict(zip(data.feature_names, data.data.T, strict=True))
+    for name, levels in data.categories.items():
+        columns[name] = pd.Categorical.from_codes(np.nan_to_num(columns[name], nan=-1).astype(int), levels)
+    return pd.DataFrame(columns | {target: data.target})

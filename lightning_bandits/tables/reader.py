@@ -1,5 +1,6 @@
-"""The one input path for tables: delimited text, its gzip, Parquet and .xlsx, recognised from content."""
+"""The one input path for tables of every format, which is recognised from the content."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -10,11 +11,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from lightning_bandits import limits
 from lightning_bandits.errors import BanditError
-from lightning_bandits.tables import delimited, workbook
+from lightning_bandits.tables import delimited, learning_formats, workbook
+from lightning_bandits.tables.cells import TEXT
 from lightning_bandits.tables.format import AUTOMATIC, TableFormat
-from lightning_bandits.tables.layout import SAMPLE_ROWS, UNNAMED, Row, check_width, find_layout, unique_names
+from lightning_bandits.tables.layout import (
+    SAMPLE_ROWS,
+    TOTALS,
+    UNNAMED,
+    Row,
+    check_size,
+    check_width,
+    find_layout,
+    total_in,
+    unique_names,
+)
 from lightning_bandits.tables.source import check_expansion, open_bytes, read_bytes
 
 __all__ = ["TableFormat", "check_size", "read_chunks", "read_table"]
@@ -43,9 +54,9 @@ def read_chunks(
     on_ragged: Callable[[int], object] | None = None,
     notes: list[str] | None = None,
 ) -> Iterator[pd.DataFrame]:
-    """The table in pieces of bounded size, indexed by line number (in Parquet, by row number from 1).
+    """The table in pieces of bounded size, indexed by line number (in Parquet, ARFF and LIBSVM, by row from 1).
 
-    Parquet keeps its types. Other cells are text with no spaces around it, and an empty cell is "".
+    Those three keep their types. Other cells are text with no spaces around it, and an empty cell is "".
     A line with the wrong number of cells is an error, unless `on_ragged` is there to take its number.
     Whatever was guessed about the file is appended to `notes`.
     """
@@ -60,6 +71,8 @@ def read_chunks(
     for mark, kind in _UNREAD.items():
         if head.startswith(mark):
             raise BanditError(f"{path} is {kind}. Save the table as CSV, gzipped CSV, Parquet or .xlsx.")
+    if (whole := learning_formats.read(path, format, notes)) is not None:
+        return iter([whole])
     return _text_chunks(delimited.read_rows(path, format, notes), format, path, on_ragged, notes)
 
 
@@ -75,11 +88,6 @@ def read_table(path: Path, format: TableFormat = AUTOMATIC, *, notes: list[str] 
     return pd.concat(chunks)
 
 
-def check_size(rows: int, columns: int, subject: str) -> None:
-    if rows * columns > limits.MAX_TABLE_CELLS:
-        raise BanditError(f"{subject} has more than the limit of {limits.MAX_TABLE_CELLS:,} cells. Use fewer rows.")
-
-
 def _text_chunks(
     rows: Iterator[Row],
     format: TableFormat,
@@ -87,7 +95,7 @@ def _text_chunks(
     on_ragged: Callable[[int], object] | None,
     notes: list[str],
 ) -> Iterator[pd.DataFrame]:
-    rows = (row for row in rows if any(map(str.strip, row[1])))
+    rows = (row for row in rows if "".join(row[1]).strip())
     sample = []
     for row in islice(rows, SAMPLE_ROWS):
         sample.append(row)
@@ -101,6 +109,7 @@ def _text_chunks(
     header = sample[start - 1][1] if start and any(map(str.isalpha, "".join(sample[start - 1][1]))) else None
     lines: list[int] = []
     flat: list[str] = []
+    totals = Counter[str]()
     for line, cells in chain(sample[start:], rows):
         if cells == header:  # Files that were joined end to end repeat it.
             continue
@@ -116,21 +125,28 @@ def _text_chunks(
                     f"{path}, line {line}: {len(cells):,} cells, but the table has {width:,} columns. "
                     "Mend the line, or set --data.separator or --data.skip_rows if the table was misread."
                 )
+        # The last rows may be totals, so those that look it wait for the next.
+        if len(flat) >= CHUNK_CELLS and not total_in(flat[-width:]):
+            yield _frame(flat, names, lines, totals)
+            lines, flat = [], []
         lines.append(line)
         flat += cells
-        if len(flat) >= CHUNK_CELLS:
-            yield _frame(flat, names, lines)
-            lines, flat = [], []
     if lines:
-        yield _frame(flat, names, lines)
+        frame = _frame(flat, names, lines, totals)
+        while (word := total_in(last := flat[-width:])) and totals[word] == sum(word in cell for cell in last):
+            del flat[-width:]
+            notes.append(f"Left out line {lines.pop()}, since {word!r} marks it as a summary of the other rows.")
+        if lines:
+            yield frame.iloc[: len(lines)]
 
 
-def _frame(flat: list[str], names: list[str], lines: list[int]) -> pd.DataFrame:
-    """Turn cells listed row by row into columns, without a Python object for each cell."""
+def _frame(flat: list[str], names: list[str], lines: list[int], totals: Counter[str]) -> pd.DataFrame:
+    """Turn cells listed row by row into columns, and count the words that could mark a total."""
     by_column = np.arange(len(flat)).reshape(len(lines), len(names)).T.ravel()
     cells = pc.utf8_trim_whitespace(pa.array(flat, pa.large_string())).take(by_column)
+    totals.update(cells.filter(pc.is_in(cells, pa.array(TOTALS, cells.type))).to_pylist())
     columns = [cells.slice(start, len(lines)) for start in range(0, len(flat), len(lines))]
-    return pa.table(columns, names=names).to_pandas().set_axis(pd.Index(lines))
+    return pa.table(columns, names=names).to_pandas(types_mapper=lambda _: TEXT).set_axis(np.array(lines))
 
 
 def _parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:

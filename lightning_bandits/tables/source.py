@@ -9,18 +9,12 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from lightning_bandits import limits
 from lightning_bandits.errors import BanditError
+from lightning_bandits.io import limits
+from lightning_bandits.io.encoding import find_encoding
 
 BLOCK_BYTES = 2**20
 _GZIP = b"\x1f\x8b"
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class Block(NamedTuple):
@@ -75,30 +69,13 @@ def read_blocks(
     path: Path, encoding: str | None = None, size: int = BLOCK_BYTES, notes: list[str] | None = None
 ) -> Iterator[Block]:
     """The file's text in blocks of about `size` bytes. `notes` is told if the encoding was a guess."""
-    pieces = read_bytes(path, size)
-    head = next(pieces, b"")
-    encoding = encoding or _wide_encoding(head)
-    pieces = chain([head], pieces)
-    line, guess = 1, None
-    for data in _whole_lines(_recode(pieces, encoding, path) if encoding else pieces):
+    line = 1
+    for data in _whole_lines(_as_utf8(read_bytes(path, size), encoding, path, [] if notes is None else notes)):
         if line == 1:
             data = data.removeprefix(codecs.BOM_UTF8)
         # Any line after a block's first lies within one piece, and a piece is far below the limit.
         if not 0 <= data.find(b"\n") <= limits.MAX_LINE_BYTES:
             raise BanditError(f"{path}, line {line}: longer than the limit of {limits.MAX_LINE_BYTES:,} bytes.")
-        if not data.isascii():
-            if guess is None:
-                guess = "utf-8" if _holds_utf8(data) else "cp1252"
-                if guess == "cp1252" and notes is not None:
-                    notes.append("Not UTF-8, so read as Windows-1252. For another, set --data.encoding.")
-            try:
-                data = data.decode(guess).encode()
-            except UnicodeDecodeError as error:
-                place = line + data.count(b"\n", 0, error.start)
-                raise BanditError(
-                    f"{path}, line {place}: not text in UTF-8 or Windows-1252. "
-                    "If it is text, name its encoding with --data.encoding."
-                ) from error
         yield Block(line, data)
         line += data.count(b"\n")
 
@@ -115,30 +92,22 @@ def peek_lines(path: Path, count: int, encoding: str | None = None) -> list[str]
     return lines[:count]
 
 
-def _wide_encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows as a zero in every other byte.
-    even, odd = head[0:400:2], head[1:400:2]
-    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if zeros.count(0) > len(zeros) / 2 > letters.count(0):
-            return encoding
-    return None
-
-
-def _holds_utf8(data: bytes) -> bool:
-    """Whether valid UTF-8 letters outnumber invalid bytes: one damaged byte must not garble the rest."""
-    text = data.decode(errors="ignore")
-    return len(text) - len(text.encode("ascii", "ignore")) >= len(data) - len(text.encode())
-
-
-def _recode(pieces: Iterable[bytes], encoding: str, path: Path) -> Iterator[bytes]:
-    try:
-        for text in codecs.iterdecode(pieces, encoding):
-            yield text.encode()
-    except UnicodeError as error:
-        raise BanditError(f"{path} is not text in {encoding}. Name its encoding with --data.encoding.") from error
+def _as_utf8(pieces: Iterator[bytes], encoding: str | None, path: Path, notes: list[str]) -> Iterator[bytes]:
+    """ASCII says nothing about the encoding, so the first piece that has more is the one to ask about."""
+    for piece in pieces:
+        if encoding is None and piece.isascii() and 0 not in piece[:2]:
+            yield piece
+            continue
+        # A whole block, and one that does not end inside a letter.
+        while len(piece) < (limits.MAX_LINE_BYTES if piece[-1] > 127 else BLOCK_BYTES) and (more := next(pieces, b"")):
+            piece += more
+        if (found := encoding or find_encoding(piece)) == "cp1252" != encoding:
+            notes.append("Not UTF-8, so read as Windows-1252. For another, set --data.encoding.")
+        try:
+            yield from map(str.encode, codecs.iterdecode(chain([piece], pieces), found))
+        except UnicodeError as error:
+            tried = encoding or "UTF-8, UTF-16 or Windows-1252"
+            raise BanditError(f"{path} is not all text in {tried}. Name its encoding with --data.encoding.") from error
 
 
 def _whole_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:

@@ -48,6 +48,10 @@ SAVED = {
     "stray word": CLEAN.replace("?", "unknown", 1),
     "other spellings": CLEAN.replace("Oslo", "OSLO", 1).replace("basic", "basic.", 1),
     "total row": CLEAN + "99999,9999,,\n",
+    "total row with its label among the classes": CLEAN + "99999,9999,,Total\n",
+    "total and average rows": CLEAN + "99999,9999,TOTAL,TOTAL\n5,7,,Average:\n",
+    "ARFF": "% Made up\n@RELATION\tplans\n@attribute income real\n@attribute 'visits' numeric\n"
+    "@attribute city {Lima, Oslo, 'Zürich'}\n@attribute plan string\n\n@data\n" + BODY + "% The end\n",
 }
 
 
@@ -111,6 +115,34 @@ def test_each_kind_of_column_is_reported(read):
     ]
 
 
+def test_total_is_a_class_where_other_rows_have_it(read):
+    assert read("loss,class\n9,Total\n2,Partial\n7,Total\n").labels.tolist() == [1, 0, 1]
+
+
+def test_arff_with_sparse_rows_and_dates(read):
+    header = '@relation r\n@attribute x numeric\n@attribute at date "yyyy-MM-dd"\n@attribute class {a,b}\n@data\n'
+    table = read(header + "{0 2.5, 1 2024-01-02}\n{1 2024-01-03, 2 b}\n")
+    assert (table.features["x"].tolist(), table.labels.tolist()) == ([2.5, 0], [0, 1])
+    assert table.features["at"].dt.day.tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("text", ["+1 1:0.5 3:1e-2\n-1 3:2 # why\n+1\n", "1 1:0.5 3:0.01\n-1 1:0 3:2\n1.0 1:0 3:0\n"])
+def test_libsvm_is_the_same_as_its_values_in_a_csv(read, text):
+    table, plain = read(gzip.compress(text.encode())), read("feature1,feature3,class\n0.5,0.01,1\n0,2,-1\n0,0,1\n")
+    pd.testing.assert_frame_equal(table.features, plain.features)
+    assert (table.classes, table.labels.tolist()) == (plain.classes, plain.labels.tolist())
+
+
+def test_an_encoder_reads_one_row_as_its_table_wrote_them(read):
+    table = read(
+        "cost;share;rate;day;class\n4.200;0,5;1.125;13/01/2024;a\n950;2,5;0.5;02/03/2024;b\n1.050;1;2;05/03/2024;a\n"
+    )
+    encoder = Encoder.from_state(Encoder.fit(table.features).state())
+    rows = pd.DataFrame({"cost": ["1.050"], "share": ["1"], "rate": ["2.000"], "day": ["05/03/2024"]})
+    assert table.features["cost"].tolist() == [4200, 950, 1050]
+    np.testing.assert_array_equal(encoder.transform(rows), encoder.transform(table.features)[2:])
+
+
 def test_short_codes_keep_their_case(read):
     assert read({"x": [5, 1, 5], "class": ["AA", "Aa", "aa"]}).classes == ["AA", "Aa", "aa"]
 
@@ -127,6 +159,9 @@ def test_the_decimal_option_settles_thousands(read):
         (CLEAN, "plam", "Did you mean 'plan'?"),
         ("x,class\n1,a\n2,a\n", None, "only one class, 'a'"),
         ("x,class\n1,\n2,?\n", None, "no labels"),
+        ("@relation r\n@attribute class {a}\n@data\nb\n", None, "not valid ARFF: Data value b not found"),
+        ("1 1:5 2:1\n0 2:1 1:4\n", None, "not valid LIBSVM: Feature indices"),
+        ("x;class\n" + "5;a\n" * 300 + "1.200;b\n", None, "'1.200' could have a decimal point or a thousands point"),
         ("class\na\nb\n", None, "no column to learn from"),
         ("x,class,class\n1,a,b\n2,b,a\n", None, "Two columns are called 'class'"),
         ("x,class\n1,a\ninf,b\n", None, "Row 3, column 'x': 'inf' is infinite"),

@@ -3,7 +3,9 @@ import hashlib
 import json
 import socket
 import threading
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib import request
 
 import pytest
 from sklearn import datasets
@@ -28,8 +30,24 @@ ARFF = b"""% A comment
 
 @pytest.fixture(autouse=True)
 def site(monkeypatch):
-    """A stand-in for OpenML on loopback. Tests change the pages that it serves."""
-    pages = {"/toy.arff": ARFF}
+    """A stand-in for OpenML on loopback, where every request goes. Tests change the pages that it serves."""
+    about = {
+        **{"id": "24", "name": "toy", "version": "1", "format": "ARFF", "status": "active", "description": ""},
+        **{"url": "https://openml.example/toy.arff", "md5_checksum": hashlib.md5(ARFF).hexdigest()},
+    }
+    kinds = {"ID": "numeric", "cap shape": "nominal", "size": "numeric", "class:": "nominal"}
+    features = [
+        {"index": str(index), "name": name, "data_type": kind, "number_of_missing_values": "0", "is_ignore": "false"}
+        | {"is_target": str(name == "class:").lower(), "is_row_identifier": str(name == "ID").lower()}
+        for index, (name, kind) in enumerate(kinds.items())
+    ]
+    qualities = [{"name": "NumberOfInstances", "value": "3"}, {"name": "NumberOfFeatures", "value": "4"}]
+    pages = {
+        "/toy.arff": ARFF,
+        "/api/v1/json/data/24": json.dumps({"data_set_description": about}).encode(),
+        "/api/v1/json/data/features/24": json.dumps({"data_features": {"feature": features}}).encode(),
+        "/api/v1/json/data/qualities/24": json.dumps({"data_qualities": {"quality": qualities}}).encode(),
+    }
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -38,19 +56,20 @@ def site(monkeypatch):
             self.wfile.write(pages.get(self.path, b""))
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        monkeypatch.setenv("no_proxy", "*")
-        monkeypatch.setattr(openml, "SITE", f"http://127.0.0.1:{server.server_port}")
+        send_requests_to(server.server_port)
         monkeypatch.setitem(named.PAPER, "mushroom", openml.Listing(24, rows=3, features=2, classes=2))
-        about = {
-            "url": f"{openml.SITE}/toy.arff",
-            "md5_checksum": hashlib.md5(ARFF).hexdigest(),
-            "default_target_attribute": "class:",
-            "row_id_attribute": "ID",
-        }
-        pages["/api/v1/json/data/24"] = json.dumps({"data_set_description": about}).encode()
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield pages
         server.shutdown()
+        request.install_opener(None)
+
+
+def send_requests_to(port):
+    class Loopback(request.HTTPSHandler):
+        def https_open(self, asked):
+            return self.do_open(lambda host, timeout: HTTPConnection("127.0.0.1", port, timeout), asked)
+
+    request.install_opener(request.build_opener(request.ProxyHandler({}), Loopback))
 
 
 @pytest.mark.parametrize("name", named.BUNDLED)
@@ -77,7 +96,7 @@ def test_a_file_in_the_folder_comes_first(tmp_path):
 
 def test_a_bad_download_is_not_cached(site, monkeypatch):
     site["/toy.arff"] = ARFF[:-5]
-    with pytest.raises(BanditError, match="incomplete"):
+    with pytest.raises(BanditError, match="checksum"):
         load_named("mushroom")
     site["/toy.arff"] = ARFF
     monkeypatch.setitem(named.PAPER, "mushroom", openml.Listing(24, rows=4, features=2, classes=2))
@@ -90,11 +109,12 @@ def test_a_bad_download_is_not_cached(site, monkeypatch):
 
 def test_a_silent_server_times_out_and_the_message_says_where_to_put_the_file(tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        monkeypatch.setattr(openml, "SITE", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        send_requests_to(silent.getsockname()[1])
         monkeypatch.setattr(openml, "TIMEOUT_SECONDS", 0.05)
         with pytest.raises(BanditError, match="timed out") as refusal:
             load_named("adult", tmp_path)
     assert str(tmp_path / "adult.csv.gz") in str(refusal.value)
+    assert socket.getdefaulttimeout() is None
 
 
 def test_an_unknown_name():

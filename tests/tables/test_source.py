@@ -29,6 +29,15 @@ def test_blocks_are_the_numbered_lines_wherever_they_are_cut(tmp_path_factory, l
     assert peek_lines(path, 3) == lines[:3]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("cell", ["€5", "½", "µ", "São Paulo", "“x”"])
+def test_a_short_table_of_symbols_is_read_in_each_encoding(tmp_path, encoding, cell):
+    for rows in (1, 3, 10, 100):
+        lines = ["a,b,class", *(f"0.{row},{cell},x" for row in range(rows))]
+        (path := tmp_path / "table").write_bytes("\n".join(lines).encode(encoding))
+        assert peek_lines(path, 200) == lines
+
+
 def test_windows_1252_is_found_late_in_a_file_and_reported(tmp_path):
     (path := tmp_path / "late").write_bytes(b"plain\n" * 50 + "Zürich €".encode("cp1252"))
     notes = []
@@ -41,8 +50,8 @@ def test_windows_1252_is_found_late_in_a_file_and_reported(tmp_path):
     [
         (gzip.compress(b"a,b\n" * 100)[:-12], "cut short"),
         (b"\x1f\x8b" + b"junk" * 9, "damaged"),
-        ("é\né\n".encode() + b"\xff\n", "line 3.*--data.encoding"),
-        ("abc".encode("utf-16")[:-1], "not text in utf-16"),
+        ("é\n".encode() * 2**19 + b"\xff\n", "not all text.*--data.encoding"),
+        ("abc".encode("utf-16")[:-1], "not all text"),
     ],
 )
 def test_damage_is_named(tmp_path, content, message):
