@@ -3,6 +3,8 @@
 from datamodules.moons import MoonsDataModule
 from lightning_bandits.datamodules import (
     BanditDataModule,
+    DatasetDataModule,
+    DriftDataModule,
     ReplayDataModule,
     SphereDataModule,
     TableDataModule,
@@ -11,6 +13,8 @@ from lightning_bandits.datamodules import (
 
 __all__ = [
     "BanditDataModule",
+    "DatasetDataModule",
+    "DriftDataModule",
     "MoonsDataModule",
     "ReplayDataModule",
     "SphereDataModule",

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from lightning_bandits.errors import BanditError
+
 Inputs = Tensor | dict[str, Tensor]
 
 
@@ -126,6 +128,15 @@ class Feedback:
     """(S, B): the best expected reward minus the chosen one, where that is known."""
     kept: Tensor | None = None
     """(S, B): in replay, False where the log does not say what the choice would have earned."""
+
+
+def check_unit_rewards(reward: Tensor) -> None:
+    """For the logistic loss, whatever a `Problem` has promised. On a GPU it waits for the device."""
+    if not (inside := reward.clamp(0, 1)).equal(reward):
+        raise BanditError(
+            f"The logistic loss needs rewards between 0 and 1, but one is {reward[inside != reward][0]:g}. "
+            "Set --loss squared for this data."
+        )
 
 
 @dataclass(slots=True)

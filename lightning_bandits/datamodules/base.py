@@ -11,6 +11,8 @@ from pytorch_lightning import LightningDataModule
 from lightning_bandits.core.contracts import Environment
 from lightning_bandits.core.types import Examples, Rounds, Selection
 
+ENDLESS_ROUNDS = 10_000
+
 
 @dataclass(slots=True)
 class Batch:
@@ -82,7 +84,7 @@ class BanditDataModule(LightningDataModule, ABC):
 
     def open(self, seeds: Sequence[int], device: torch.device, dtype: torch.dtype) -> RoundStream:
         environment = self.environment(seeds, device, dtype)
-        stop = min((limit for limit in (self.rounds, environment.length) if limit), default=10_000)
+        stop = min((limit for limit in (self.rounds, environment.length) if limit), default=ENDLESS_ROUNDS)
         self.stream = RoundStream(environment, stop, self.delay)
         return self.stream
 

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from lightning_bandits.datamodules.base import BanditDataModule
+from lightning_bandits.environments.drift import Change, DriftEnvironment
 from lightning_bandits.environments.synthetic import SphereEnvironment, WheelEnvironment
+from lightning_bandits.errors import BanditError
 
 
 class SphereDataModule(BanditDataModule):
@@ -54,3 +56,38 @@ class WheelDataModule(BanditDataModule):
 
     def fingerprint(self) -> str:
         return repr((self.name, self.delta, self.noise))
+
+
+class DriftDataModule(BanditDataModule):
+    """Linear rewards whose weights change, so that old rounds mislead.
+
+    Args:
+        change: "gradual" or "sudden".
+        period: After so many rounds nothing is left of the earlier weights.
+        arms: How many there are.
+        features: The size of a context.
+        noise: The deviation of a reward.
+        rounds: How many to play; by default 10,000.
+        delay: Feedback comes in groups of this many rounds.
+    """
+
+    def __init__(
+        self,
+        change: Change = "gradual",
+        period: int = 2000,
+        arms: int = 10,
+        features: int = 10,
+        noise: float = 0.1,
+        rounds: int | None = None,
+        delay: int = 1,
+    ) -> None:
+        super().__init__(rounds, delay)
+        if change not in ("gradual", "sudden") or period < 1:
+            raise BanditError(f"Drift is gradual or sudden, with a period of 1 or more, not {change!r} with {period}.")
+        self.name, self._arguments = f"{change} drift", (change, period, arms, features, noise)
+
+    def environment(self, seeds: Sequence[int], device: torch.device, dtype: torch.dtype) -> DriftEnvironment:
+        return DriftEnvironment(*self._arguments, seeds, device, dtype)
+
+    def fingerprint(self) -> str:
+        return repr(self._arguments)

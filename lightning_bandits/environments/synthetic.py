@@ -21,14 +21,16 @@ REWARDS: dict[str, Callable[[Tensor], Tensor]] = {
 _BLOCK = 256  # rounds generated together
 
 
-class SyntheticEnvironment(Environment):
+class DrawnEnvironment(Environment):
+    """Rounds are drawn in blocks, each from a stream of its own, and rewards get Gaussian noise."""
+
     def __init__(self, noise: float, seeds: Sequence[int], device: torch.device, dtype: torch.dtype) -> None:
         self.noise, self.dtype = noise, dtype
         self.random = Randomness(seeds, "stream", device)
         self._latest: tuple[int, tuple[Tensor, ...]] = (-1, ())
 
     @abstractmethod
-    def draw(self, random: Randomness, rounds: int) -> tuple[Tensor, Tensor]:
+    def draw_rounds(self, random: Randomness, start: int, stop: int) -> tuple[Tensor, Tensor]:
         """Each round's features, and its (S, B, K) expected rewards."""
 
     def offer(self, start: int, stop: int) -> Rounds:
@@ -50,9 +52,21 @@ class SyntheticEnvironment(Environment):
     def _block(self, number: int) -> tuple[Tensor, ...]:
         if self._latest[0] != number:
             random = self.random.fork(number)
-            columns = (*self.draw(random, _BLOCK), self.noise * random.normal(_BLOCK))
+            drawn = self.draw_rounds(random, number * _BLOCK, (number + 1) * _BLOCK)
+            columns = (*drawn, self.noise * random.normal(_BLOCK))
             self._latest = number, tuple(column.to(self.dtype) for column in columns)
         return self._latest[1]
+
+
+class SyntheticEnvironment(DrawnEnvironment):
+    """A stream whose rounds are all drawn alike."""
+
+    @abstractmethod
+    def draw(self, random: Randomness, rounds: int) -> tuple[Tensor, Tensor]:
+        """Each round's features, and its (S, B, K) expected rewards."""
+
+    def draw_rounds(self, random: Randomness, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        return self.draw(random, stop - start)
 
 
 class SphereEnvironment(SyntheticEnvironment):

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from lightning_bandits.algorithm import Algorithm, NonNegative, Positive
 from lightning_bandits.config.settings import Arguments, Count, Whole
@@ -13,6 +13,10 @@ from lightning_bandits.io.limits import MAX_ARMS, MAX_COLUMNS
 from lightning_bandits.logs.options import LogFormat
 
 UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
+Names = Annotated[
+    list[str],
+    BeforeValidator(lambda names: [name.strip() for name in names.split(",")] if isinstance(names, str) else names),
+]
 
 
 class DataSettings(LogFormat):
@@ -20,13 +24,17 @@ class DataSettings(LogFormat):
     """table plays a labelled table or a synthetic stream; log replays a click log."""
     name: str | None = None
     """A named table: digits (the default), iris, wine, breast_cancer, mnist, mushroom, statlog, adult,
-    covertype or magic. Or a synthetic stream: linear, quadratic, cosine or wheel."""
+    covertype or magic. Or a synthetic stream: linear, quadratic, cosine, wheel or drift."""
     dir: UserPath | None = None
     """A folder where NAME.csv.gz is looked for before any download, and where a relative path starts."""
     path: UserPath | None = None
     """Your own table; or a click log, as a file, a folder or a glob. It takes the place of a name."""
     target: str | None = None
     """The column with your table's classes."""
+    multilabel: Annotated[str, Field(min_length=1)] | None = None
+    """What stands between the labels of a target cell that has several, such as "|" or space. Each is a right arm."""
+    rewards: Names | None = None
+    """In place of a target: the columns that hold each arm's reward, as a,b,c. An empty cell is not on offer."""
     preprocessing: Literal["recipe", "paper"] = "recipe"
     """recipe: one-hot categories, standardised and ranked numbers. paper: integer codes, rows of length 1.
     For a click log, recipe centres and scales the user's features, and paper leaves 0/1 features alone."""
@@ -35,13 +43,17 @@ class DataSettings(LogFormat):
     play_holdout: bool = False
     """Play the rows that are set aside, not the rest."""
     arms: Annotated[Count, Field(le=MAX_ARMS)] = 10
-    """linear, quadratic and cosine: candidates per round."""
+    """linear, quadratic, cosine and drift: candidates per round."""
     features: Annotated[Count, Field(le=MAX_COLUMNS)] = 10
-    """linear, quadratic and cosine: features per candidate."""
+    """linear, quadratic and cosine: features per candidate. drift: the size of a context."""
     noise: NonNegative | None = None
     """Synthetic streams: the deviation of a reward. By default 0.1, and 0.01 on the wheel."""
     delta: Annotated[float, Field(gt=0, lt=1)] = 0.9
     """wheel: the radius beyond which the large rewards lie."""
+    change: Literal["gradual", "sudden"] = "gradual"
+    """drift: whether the arms' weights turn towards new ones, or jump to them."""
+    period: Count = 2000
+    """drift: after so many rounds nothing is left of the earlier weights."""
     partition: Count = 80_000
     """Replay: events between two refits."""
     initial: Count | None = None
@@ -51,7 +63,7 @@ class DataSettings(LogFormat):
     log_seed: Whole = 0
     """Replay without a path: which synthetic log."""
     class_path: str | None = None
-    """Your own BanditDataModule, as package.module.Class."""
+    """Your own BanditDataModule or torch Dataset, as package.module.Class."""
     init_args: Arguments = {}
     """Its arguments."""
 

@@ -43,10 +43,18 @@ def configured_network(
         head = find_head(module, options.head, problem.arms if problem.is_table else 1)
         probes.append(Probe(module.to(device, dtype), head, settings.loss == "logistic"))
     network = ModuleNetwork(probes, None if items is None else items.to(device, dtype))
-    blank = torch.zeros(1, 1, 1, problem.sizes["features"], device=device, dtype=dtype)
-    first_arm = torch.zeros(1, 1, 1, device=device, dtype=torch.long)
-    network.trace(Rounds(None, blank) if problem.candidate_size else Rounds(blank[0], None, first_arm))
+    network.trace(blank_round(problem, device, dtype))
     return network
+
+
+def blank_round(problem: Problem, device: torch.device, dtype: torch.dtype) -> Rounds:
+    """One round of one candidate, in the problem's shapes."""
+    zeros = torch.zeros(problem.sizes["features"])
+    if problem.candidate_size:
+        blank = Rounds(None, zeros[None])
+    else:
+        blank = Rounds(zeros if problem.example is None else problem.example, None, torch.zeros(1, dtype=torch.long))
+    return blank.map(lambda values: values[None, None].to(device, dtype if values.is_floating_point() else None))
 
 
 def _seeded(make: Callable[..., nn.Module], arguments: dict[str, object], seed: int) -> nn.Module:
