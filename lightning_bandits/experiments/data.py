@@ -38,10 +38,10 @@ def load_data(settings: RunSettings) -> BanditDataModule:
         data = _own(options.class_path, settings)
     elif (path := _path(options)) is not None:
         data = _table(_read(path, options), path.name.partition(".")[0], options)
-    elif flag := _column_flag(options):
-        raise BanditError(f"{flag} names a column of your own table, so it needs --data.path too.")
     elif (name := (options.name or "digits").lower()) in STREAMS:
         data = _stream(name, options)
+    elif flag := _column_flag(options):
+        raise BanditError(f"{flag} names a column of your own table, so it needs --data.path too.")
     elif name in NAMES:
         data = _table(load_named(name, options.dir, options), name, options)
     else:

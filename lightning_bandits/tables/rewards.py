@@ -50,11 +50,12 @@ class RewardTable:
     ) -> Self:
         """From frames, arrays or CPU tensors, whose rows are matched by position."""
         values = _as_numbers(rewards)
-        if arms is None:
-            arms = rewards.columns if isinstance(rewards, pd.DataFrame) else range(values.shape[-1])
+        columns = rewards.columns if isinstance(rewards, pd.DataFrame) else range(values.shape[-1])
         frame = features if isinstance(features, pd.DataFrame) else pd.DataFrame(np.asarray(features))
         means = None if expected is None else _as_numbers(expected).astype(float)
-        return cls(frame.reset_index(drop=True), values, [str(arm) for arm in arms], means)
+        return cls(
+            frame.reset_index(drop=True), values, [str(arm) for arm in (columns if arms is None else arms)], means
+        )
 
 
 def _as_numbers(values: pd.DataFrame | ArrayLike) -> np.ndarray:
