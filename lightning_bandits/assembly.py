@@ -51,7 +51,7 @@ def build_agent(
     all arithmetic in torch.
     """
     brief = Brief(network, list(seeds), *settings.lambda_and_nu(network.width), LOSSES[settings.loss])
-    kernel = kernel or pick_kernel(network)
+    kernel = kernel or pick_kernel(network, settings.refit.batches == "full")
     explorer = explorer or _explorer(settings, brief)
     explorer.setup(brief)
     history = History(settings.refit.window) if history is None else history

@@ -232,7 +232,7 @@ class Kernel:
     def steps(
         self, network: Network, descent: Descent, history: History, loss: Loss, dropout: Dropout | None
     ) -> Callable[[Tensor, Step], tuple[Tensor, Tensor]] | None:
-        """A way to take a whole step on (S, B) rows of the history, which gives their outputs and rewards."""
+        """A way to take a whole step on (S, B) rows of the history. It gives their outputs and rewards."""
         return None
 
     def gradients(

@@ -57,9 +57,12 @@ class History:
 
     def positions(self, age_order: Tensor) -> Tensor:
         """Where the examples at (S, B) positions lie in the columns of `as_arrays`."""
+        return flat_index(self.ring_positions(age_order), self._capacity).view(age_order.shape)
+
+    def ring_positions(self, age_order: Tensor) -> Tensor:
+        """The same, within each seed's own rows."""
         turned = isinstance(self._oldest, Tensor) or self._oldest
-        ring = (age_order + self._oldest) % self.size if turned else age_order
-        return flat_index(ring, self._capacity).view(age_order.shape)
+        return (age_order + self._oldest) % self.size if turned else age_order
 
     def append_one(self, row: dict[str, np.ndarray]) -> bool:
         """`append` for one round's (S, 1, ...) columns on a CPU. It declines if there is no room as it is."""

@@ -2,16 +2,27 @@
 
 from lightning_bandits.core.contracts import NO_KERNEL, Explorer, Kernel, Network, Refit
 from lightning_bandits.core.history import History
+from lightning_bandits.core.networks.blocks import BlockMLP
 from lightning_bandits.core.networks.embedding import EmbeddingMLP
+from lightning_bandits.core.networks.mlp import MLP
 from lightning_bandits.kernels.replay import ReplayKernel
+from lightning_bandits.kernels.round import BlockKernel, RoundKernel
 
 
-def pick_kernel(network: Network) -> Kernel:
-    """The one place where a kernel is picked: by the network alone, so that a resumed run picks the same."""
-    if not network.weights[0].is_cpu:
+def pick_kernel(network: Network, has_full_batches: bool = False) -> Kernel:
+    """The one place where a kernel is picked. A run's length has no say, so a resumed run picks the same."""
+    if not isinstance(network, MLP) or not network.weights[0].is_cpu:
         return NO_KERNEL
-    return ReplayKernel() if type(network) is EmbeddingMLP else NO_KERNEL
+    by_arm = [layer.blocks > 1 for layer in network.layers]
+    if type(network) is EmbeddingMLP:
+        return ReplayKernel()
+    if type(network) is MLP and by_arm == [False, True] and len(network.weights) == 4 and network.gain == 1:
+        return NO_KERNEL if network.layers[1].shares_bias else RoundKernel()
+    if type(network) is BlockMLP and by_arm == [True, False] and has_full_batches and not network.mirrored:
+        return BlockKernel()
+    return NO_KERNEL
 
 
 def is_default_recipe(network: Network, explorer: Explorer, refit: Refit | None, history: History) -> bool:
-    return False
+    """Whether the network has the kernel of a round, which serves any explorer, refit and history that it can."""
+    return isinstance(pick_kernel(network), RoundKernel)

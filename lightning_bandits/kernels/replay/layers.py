@@ -5,12 +5,12 @@ A tile's rows hold the projected user, the item's embedding and features, and th
 
 import numpy as np
 
-from lightning_bandits.kernels.jit import allocator, part
+from lightning_bandits.kernels.jit import part, routine
 from lightning_bandits.kernels.lanes import LANES, if_above, load, spread, store, total
 from lightning_bandits.kernels.replay.model import Model
 
 
-@allocator
+@routine
 def new_tile(model: Model) -> np.ndarray:
     rows = model.weights[0].shape[1]
     for weight in model.weights:

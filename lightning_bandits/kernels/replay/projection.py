@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_bandits.kernels.jit import allocator, part
+from lightning_bandits.kernels.jit import part, routine
 from lightning_bandits.kernels.lanes import LANES, SIDE, load, outer, prefetch, spread, store
 from lightning_bandits.kernels.replay.model import Model
 
@@ -32,7 +32,7 @@ class ProjectionGradient(NamedTuple):
     """(groups, LANES, SIDE) of scratch."""
 
 
-@allocator
+@routine
 def new_projection(model: Model) -> Projection:
     (size, width), dtype = model.projection.shape, model.projection.dtype
     weights = np.zeros((-(-size // SIDE), width, SIDE), dtype)
@@ -40,7 +40,7 @@ def new_projection(model: Model) -> Projection:
     return Projection(weights, model.projection_bias, np.zeros(LANES, np.int64), np.zeros((1, LANES), dtype))
 
 
-@allocator
+@routine
 def new_projection_gradient(projection: Projection) -> ProjectionGradient:
     (groups, width, _), dtype = projection.weights.shape, projection.weights.dtype
     columns = np.zeros(width + SIDE, np.int64)
