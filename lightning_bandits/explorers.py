@@ -9,7 +9,7 @@ from lightning_bandits.core.choice import draw, share_best
 from lightning_bandits.core.contracts import Explorer, Network, Precision
 from lightning_bandits.core.losses import Loss
 from lightning_bandits.core.propensities import win_probabilities
-from lightning_bandits.core.randomness import Dropout, Randomness
+from lightning_bandits.core.randomness import Draws, Dropout, Randomness
 from lightning_bandits.core.state import restore
 from lightning_bandits.core.team import ALONE, Team
 from lightning_bandits.core.types import Examples, Rounds, Scores
@@ -39,7 +39,7 @@ class PosteriorExplorer(Explorer):
         noise = self.noise(random, *mean.shape[1:])
         return mean + std if noise is None else draw(mean, std, noise), std
 
-    def noise(self, random: Randomness, *shape: int) -> Tensor | None:
+    def noise(self, random: Draws[Any], *shape: int) -> Any:
         return None if self.rule == "ucb" else random.normal(*shape)
 
     def update(self, network: Network, examples: Examples, team: Team = ALONE) -> None:
@@ -81,7 +81,7 @@ class DistributionExplorer(Explorer):
         # In a race of exponential clocks, each wins in proportion to its rate.
         return chances / self.noise(random, *chances.shape[1:]).log().neg_(), None
 
-    def noise(self, random: Randomness, *shape: int) -> Tensor:
+    def noise(self, random: Draws[Any], *shape: int) -> Any:
         return random.uniform(*shape)
 
 

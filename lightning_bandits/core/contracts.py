@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from lightning_bandits.core.choice import share_best
 from lightning_bandits.core.features import Factor, FactorShape
-from lightning_bandits.core.history import History
+from lightning_bandits.core.history import History, Rows
 from lightning_bandits.core.losses import Loss
 from lightning_bandits.core.optimizer import SeedOptimizer
-from lightning_bandits.core.randomness import Dropout, Randomness
+from lightning_bandits.core.randomness import Draws, Dropout, Randomness
 from lightning_bandits.core.team import ALONE, Team
 from lightning_bandits.core.types import Descent, Examples, Feedback, Gradient, Problem, Rounds, Scores, Selection, Step
 
@@ -124,11 +124,11 @@ class Explorer:
     def scores(self, network: Network, rounds: Rounds, random: Randomness) -> Scores:
         return network.score(rounds)[0], None
 
-    def noise(self, random: Randomness, *shape: int) -> Tensor | None:
-        """What a built-in rule draws for (B, K) scores, so that a kernel can draw the same."""
+    def noise(self, random: Draws[Any], *shape: int) -> Any:
+        """What a built-in rule draws for (B, K) scores, if anything, so that a kernel can draw the same."""
         return None
 
-    def ties(self, random: Randomness, *shape: int) -> Tensor | None:
+    def ties(self, random: Draws[Any], *shape: int) -> Any:
         """What decides between equal scores. It is drawn after them."""
         return random.uniform(*shape) if self.can_tie else None
 
@@ -231,13 +231,13 @@ class Kernel:
 
     def steps(
         self, network: Network, descent: Descent, history: History, loss: Loss, dropout: Dropout | None
-    ) -> Callable[[Tensor, Step], tuple[Tensor, Tensor]] | None:
+    ) -> Callable[[Rows, Step], tuple[Rows, Rows]] | None:
         """A way to take a whole step on (S, B) rows of the history. It gives their outputs and rewards."""
         return None
 
     def gradients(
         self, network: Network, history: History, loss: Loss, dropout: Dropout | None
-    ) -> Callable[[Tensor, float], tuple[Gradient, Tensor]] | None:
+    ) -> Callable[[Rows, float], tuple[Gradient, Tensor]] | None:
         """A way to take `network.gradient` at a scale on (S, B) rows of the history, with their rewards."""
         return None
 

@@ -10,6 +10,9 @@ from lightning_bandits.core.linalg import flat_index
 from lightning_bandits.core.types import Examples, Rounds
 from lightning_bandits.errors import BanditError
 
+Rows = Tensor | np.ndarray
+"""(S, B) values, on the history's device or on the host."""
+
 
 class History:
     """Each seed's examples, in a ring once the window is full. Every seed holds the same number."""
@@ -46,7 +49,7 @@ class History:
         if fitting < count:
             self._replace_oldest({name: values[:, fitting:] for name, values in columns.items()}, None)
 
-    def take(self, age_order: Tensor) -> Examples:
+    def take(self, age_order: Rows) -> Examples:
         """The examples at (S, B) positions, where 0 is the oldest."""
         index = self.positions(age_order).flatten()
         columns = {
@@ -55,14 +58,16 @@ class History:
         }
         return Examples(Rounds.of(columns), columns["reward"])
 
-    def positions(self, age_order: Tensor) -> Tensor:
+    def positions(self, age_order: Rows) -> Tensor:
         """Where the examples at (S, B) positions lie in the columns of `as_arrays`."""
-        return flat_index(self.ring_positions(age_order), self._capacity).view(age_order.shape)
+        ring = self._on_device(self.ring_positions(age_order))
+        return flat_index(ring, self._capacity).view(ring.shape)
 
-    def ring_positions(self, age_order: Tensor) -> Tensor:
+    def ring_positions(self, age_order: Rows) -> Rows:
         """The same, within each seed's own rows."""
-        turned = isinstance(self._oldest, Tensor) or self._oldest
-        return (age_order + self._oldest) % self.size if turned else age_order
+        if isinstance(self._oldest, Tensor):
+            return (self._on_device(age_order) + self._oldest) % self.size
+        return (age_order + self._oldest) % self.size if self._oldest else age_order
 
     def append_one(self, row: dict[str, np.ndarray]) -> bool:
         """`append` for one round's (S, 1, ...) columns on a CPU. It declines if there is no room as it is."""
@@ -102,6 +107,10 @@ class History:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _rows={name: values.flatten(0, 1) for name, values in state["_columns"].items()})
+
+    def _on_device(self, rows: Rows) -> Tensor:
+        rows = rows if isinstance(rows, Tensor) else torch.from_numpy(rows)
+        return rows.to(self._columns["reward"].device, non_blocking=True)
 
     def _make_room(self, like: dict[str, Tensor], needed: int) -> None:
         if self._columns and needed <= self._capacity:

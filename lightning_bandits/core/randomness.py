@@ -2,9 +2,10 @@
 
 import hashlib
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -32,7 +33,36 @@ _FILLS: dict[str, tuple[torch.dtype, Callable[[Tensor, torch.Generator], object]
 }
 
 
-class Randomness:
+Numbers = TypeVar("Numbers", Tensor, np.ndarray)
+
+
+class Draws(ABC, Generic[Numbers]):
+    """Each draw is (S, *shape)."""
+
+    def normal(self, *shape: int) -> Numbers:
+        return self._take("normal", shape)
+
+    def uniform(self, *shape: int) -> Numbers:
+        """Float64 numbers in [0, 1)."""
+        return self._take("uniform", shape)
+
+    def chance(self, probability: float, *shape: int) -> Numbers:
+        """True with the probability, rounded to 2^-16: dropout needs many draws and few bits."""
+        return self._take("bits", shape) <= round(probability * 2**16) - 2**15 - 1
+
+    @abstractmethod
+    def _take(self, kind: str, shape: tuple[int, ...]) -> Numbers: ...
+
+
+class _OnHost(Draws[np.ndarray]):
+    def __init__(self, stream: "Randomness") -> None:
+        self._stream = stream
+
+    def _take(self, kind: str, shape: tuple[int, ...]) -> np.ndarray:
+        return self._stream.as_array(kind, *shape)
+
+
+class Randomness(Draws[Tensor]):
     """Draws with a leading seed axis. A seed gets the same numbers on any device, beside any others.
 
     Block n of a stream is a function of the seed, the name and n, so the state is a few integers.
@@ -41,23 +71,19 @@ class Randomness:
     def __init__(self, seeds: Sequence[int], name: str, device: torch.device | str = "cpu") -> None:
         self.seeds, self.name, self.device = list(seeds), name, torch.device(device)
         self._cursors = {kind: [0, 0, 0] for kind in _FILLS}  # block number, its size, numbers used
-        self._blocks: dict[str, Tensor] = {}
+        self._blocks: dict[str, np.ndarray] = {}
+        self._on_device: dict[str, Tensor] = {}
 
-    def normal(self, *shape: int) -> Tensor:
-        return self._take("normal", shape)
-
-    def uniform(self, *shape: int) -> Tensor:
-        """Float64 numbers in [0, 1)."""
-        return self._take("uniform", shape)
-
-    def chance(self, probability: float, *shape: int) -> Tensor:
-        """True with the probability, rounded to 2^-16: dropout needs many draws and few bits."""
-        return self._take("bits", shape) <= round(probability * 2**16) - 2**15 - 1
-
-    def as_array(self, kind: Literal["normal", "uniform"], count: int) -> np.ndarray:
-        """The same (S, count) numbers, as a NumPy view of a CPU stream."""
+    def as_array(self, kind: str, *shape: int) -> np.ndarray:
+        """The stream's next numbers of a kind, on the host."""
+        count = math.prod(shape)
         start = self._advance(kind, count)
-        return self._blocks[kind].numpy()[:, start : start + count]
+        return self._blocks[kind][:, start : start + count].reshape(len(self.seeds), *shape)
+
+    @property
+    def arrays(self) -> Draws[np.ndarray]:
+        """The same stream as NumPy arrays, which cost a round far less than tensors do."""
+        return _OnHost(self)
 
     def block_seeds(self, kind: str, block: int) -> list[int]:
         """For each seed, what PyTorch's generator starts from to fill a block. The first block is 1."""
@@ -77,7 +103,9 @@ class Randomness:
     def _take(self, kind: str, shape: tuple[int, ...]) -> Tensor:
         count = math.prod(shape)
         start = self._advance(kind, count)
-        return self._blocks[kind].narrow(1, start, count).view(len(self.seeds), *shape)
+        if kind not in self._on_device:
+            self._on_device[kind] = torch.from_numpy(self._blocks[kind]).to(self.device, non_blocking=True)
+        return self._on_device[kind].narrow(1, start, count).view(len(self.seeds), *shape)
 
     def _advance(self, kind: str, count: int) -> int:
         """Use up so many numbers, and say where in the current block they start."""
@@ -88,9 +116,11 @@ class Randomness:
         if kind not in self._blocks:
             dtype, fill = _FILLS[kind]
             block = torch.empty(len(self.seeds), cursor[1], dtype=dtype, device="cpu")
-            for row, seed in enumerate(self.block_seeds(kind, cursor[0])):
-                fill(block[row], torch.Generator("cpu").manual_seed(seed))
-            self._blocks[kind] = block.to(self.device, non_blocking=True)
+            source = torch.Generator("cpu")
+            for row, seed in zip(block.unbind(), self.block_seeds(kind, cursor[0]), strict=True):
+                fill(row, source.manual_seed(seed))
+            self._blocks[kind] = block.numpy()
+            self._on_device.pop(kind, None)
         start, cursor[2] = cursor[2], cursor[2] + count
         return start
 
@@ -101,6 +131,10 @@ class Dropout:
 
     rate: float
     random: Randomness
+
+    def as_array(self, *shape: int) -> np.ndarray:
+        """A mask on the host, with its axes in the order in which they lie in memory."""
+        return self.random.arrays.chance(1 - self.rate, *shape)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         _, rounds, candidates, width = hidden.shape

@@ -32,24 +32,24 @@ class TableEnvironment(Environment):
         self._features = features
         self._order = row_orders(len(labels), seeds).to(features.device)
         self._labels = labels[self._order]
-        self._ahead: dict[int, tuple[Tensor, Tensor]] = {}
+        self._ahead: dict[int, Tensor] = {}
+        self._on_host = (self._labels.numpy(), features[:0].numpy().dtype) if features.is_cpu else None
 
     def offer(self, start: int, stop: int) -> Rounds:
-        return Rounds(self._rows(start, stop)[0])
+        if stop - start > 1:
+            return Rounds(self._features[self._order[:, start:stop]])
+        if start not in self._ahead:  # single rounds are looked up many at a time, which saves calls
+            features = self._features[self._order[:, start : start + _LOOK_AHEAD].T]
+            self._ahead = dict(enumerate(features.unsqueeze(2), start))
+        return Rounds(self._ahead[start])
 
     def respond(self, start: int, stop: int, action: Tensor) -> Feedback:
-        wrong = action != self._rows(start, stop)[1]
-        return Feedback((~wrong).to(self._features.dtype), regret=wrong)
-
-    def _rows(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
-        """The features and the labels. Single rounds are looked up many at a time, which saves calls."""
-        if stop - start > 1:
-            return self._features[self._order[:, start:stop]], self._labels[:, start:stop]
-        if start not in self._ahead:
-            rows = slice(start, start + _LOOK_AHEAD)
-            features = self._features[self._order[:, rows].T].unsqueeze(2)
-            self._ahead = dict(enumerate(zip(features, self._labels[:, rows].split(1, 1), strict=True), start))
-        return self._ahead[start]
+        if self._on_host is None:
+            wrong = action != self._labels[:, start:stop]
+            return Feedback((~wrong).to(self._features.dtype), wrong)
+        labels, dtype = self._on_host  # on so few numbers, NumPy is several times quicker
+        missed = action.numpy() != labels[:, start:stop]
+        return Feedback(torch.from_numpy((~missed).astype(dtype)), torch.from_numpy(missed))
 
 
 class RewardTableEnvironment(Environment):

@@ -4,10 +4,11 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
-from types import FunctionType
 from typing import Any, TypeVar
 
 import numba
@@ -17,6 +18,7 @@ from numba.core.caching import FunctionCache
 from threadpoolctl import ThreadpoolController
 
 from lightning_bandits.io.files import cache_folder
+from lightning_bandits.kernels.round import WORK_PER_THREAD
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -25,9 +27,7 @@ _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.r
 _HOME = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels")
 _FOLDER = _HOME / hashlib.sha256(_SOURCES).hexdigest()[:16]
 
-_WORK_PER_THREAD = 400_000  # multiply-adds; with less, waking a thread costs more than it saves
-_THREADED_BY_BLAS = 2**18
-_PROCESS = os.getpid()  # OpenMP's threads do not survive a fork
+_THREADED_BY_BLAS = 2**19
 
 
 @cache
@@ -65,35 +65,30 @@ def kernel(function: Function, **options: Any) -> Function:
 
 
 class OverSeeds:
-    """For a kernel that is a `prange` over seeds, whose body is one `routine`.
+    """For a kernel whose first argument is a range of seeds, as its two ends. Threads can then divide them.
 
-    A seed's arithmetic is that routine's on one thread, so no result depends on how many there are.
+    Every thread runs the same machine code, with one thread of BLAS, so no result depends on how many there are.
     """
 
-    def __init__(self, function: Any) -> None:
-        twin = FunctionType(function.__code__, function.__globals__)
-        twin.__qualname__ = f"{function.__qualname__}_on_threads"  # the cache knows a function by its name
-        self.alone, self.on_threads = kernel(function), kernel(twin, parallel={"prange": True})
+    def __init__(self, function: Callable[..., int]) -> None:
+        self.compiled = kernel(function, nogil=True)
 
-    def __call__(self, seeds: int, work: int, *arguments: Any) -> Any:
+    def __call__(self, seeds: int, work: int, *arguments: Any) -> int:
         """`work` is about how many multiply-adds a seed takes. PyTorch's number of threads is the most used."""
-        threads = min(seeds * work // _WORK_PER_THREAD, seeds, torch.get_num_threads())
+        threads = min(seeds * work // WORK_PER_THREAD, seeds)
         if threads < 2 and work < _THREADED_BY_BLAS:
-            return self.alone(seeds, *arguments)
-        blas = _blas()
-        usual = [library.get_num_threads() for library in blas]
+            return self.compiled((0, seeds), *arguments)
+        threads = max(1, min(threads, torch.get_num_threads()))
+        own, *others = pairwise(seeds * share // threads for share in range(threads + 1))
+        limited = [(library, count) for library in _blas() if (count := library.get_num_threads()) != 1]
+        for library, _ in limited:
+            library.set_num_threads(1)
         try:
-            for library, count in zip(blas, usual, strict=True):
-                if count != 1:
-                    library.set_num_threads(1)
-            if threads < 2 or os.getpid() != _PROCESS:
-                return self.alone(seeds, *arguments)
-            _use_threads(threads)
-            return self.on_threads(seeds, *arguments)
+            shares = [_pool(os.getpid()).submit(self.compiled, share, *arguments) for share in others]
+            return self.compiled(own, *arguments) + sum(share.result() for share in shares)
         finally:
-            for library, count in zip(blas, usual, strict=True):
-                if count != 1:
-                    library.set_num_threads(count)
+            for library, count in limited:
+                library.set_num_threads(count)
 
 
 @cache
@@ -101,8 +96,10 @@ def _blas() -> list[Any]:
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
-def _use_threads(count: int) -> None:
-    numba.set_num_threads(min(count, vars(numba.config)["NUMBA_NUM_THREADS"]))
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Each process has its own, since threads do not survive a fork."""
+    return ThreadPoolExecutor(os.cpu_count())
 
 
 def part(function: Function) -> Function:

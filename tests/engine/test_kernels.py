@@ -160,8 +160,8 @@ def test_a_kernel_chooses_and_learns_as_torch_does(name, changes, expected):
 @pytest.mark.parametrize(("name", "changes"), [("table", {}), ("blocks", {"refit": FULL})])
 def test_threads_change_no_bit(name, changes, monkeypatch):
     states, used = [], []
-    monkeypatch.setattr(jit, "_WORK_PER_THREAD", 1)
-    monkeypatch.setattr(jit, "_use_threads", lambda count, real=jit._use_threads: used.append(count) or real(count))
+    monkeypatch.setattr(jit, "WORK_PER_THREAD", 1)
+    monkeypatch.setattr(jit, "_pool", lambda process, real=jit._pool: used.append(threads) or real(process))
     for threads in (1, 2):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         agents = make(name, **changes)

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
 from lightning_bandits.algorithm import RefitSettings
 from lightning_bandits.core.contracts import NO_KERNEL, Kernel, Network, Refit
-from lightning_bandits.core.history import History
+from lightning_bandits.core.history import History, Rows
 from lightning_bandits.core.losses import Loss
 from lightning_bandits.core.networks.embedding import EmbeddingMLP
 from lightning_bandits.core.randomness import Dropout, Randomness
@@ -50,7 +51,7 @@ class GradientRefit(Refit):
         self.keep(means=means, squares=squares, averaged=self._descent().averaged)
         self.random = Randomness(seeds, "refit", network.weights[0].device)
         self._dropout = Dropout(dropout, self.random) if dropout else None
-        self.latest: tuple[Tensor, Tensor] | None = None
+        self.latest: tuple[Rows, Rows] | None = None
         """The outputs and rewards of the latest step."""
 
     def run(self, history: History, fresh: Examples, team: Team) -> None:
@@ -82,7 +83,9 @@ class GradientRefit(Refit):
             averaged.lerp_(weight, step.average)
 
     def latest_loss(self) -> Tensor | None:
-        return self.latest and self.loss.value(*self.latest).mean(1)
+        if self.latest is None:
+            return None
+        return self.loss.value(*(torch.as_tensor(part, device=self.random.device) for part in self.latest)).mean(1)
 
     def state_dict(self) -> dict[str, Any]:
         self.keep(averaged=self._descent().averaged)
@@ -171,14 +174,14 @@ class GradientRefit(Refit):
                 batch = history.take(own)
                 yield self.network.gradient(batch, self.loss, scale, self._dropout), batch.reward
 
-    def _batches(self, size: int, fresh: int) -> Iterator[Tensor]:
+    def _batches(self, size: int, fresh: int) -> Iterator[Rows]:
         """Each step's (S, B) positions in the history."""
         schedule = self.schedule
         if schedule.batches == "sample":
             # Each fresh example gets its steps, so late feedback is learned from as much as prompt feedback.
             for newest in range(max(size - fresh, 0), size):
                 for _ in range(schedule.steps):
-                    rows = (self.random.uniform(schedule.batch_size) * size).long()
+                    rows = (self.random.as_array("uniform", schedule.batch_size) * size).astype(np.int64)
                     rows[:, 0] = newest
                     yield rows
             return

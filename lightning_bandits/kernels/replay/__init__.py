@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_bandits.core.contracts import Explorer, Kernel, Precision
-from lightning_bandits.core.history import History
+from lightning_bandits.core.history import History, Rows
 from lightning_bandits.core.losses import LOSSES, Loss
 from lightning_bandits.core.networks.embedding import EmbeddingMLP
 from lightning_bandits.core.precision import (
@@ -41,20 +41,19 @@ class ReplayKernel(Kernel):
         action, std = np.zeros(arms.shape[:2], np.int64), np.zeros(arms.shape[:2])
         for part, random in pieces:
             shape = arms[0, part].shape
-            draws = explorer.ties(random, *shape) if explorer.can_tie else explorer.noise(random, *shape)
-            assert draws is not None
+            draws = (explorer.ties if explorer.can_tie else explorer.noise)(random.arrays, *shape)
             for seed, (model, catalogue, root) in enumerate(learned):
                 users, items, offered = (
                     np.require(values[seed, part], None, ["C", "W"]) for values in (context, arms, mask)
                 )
-                own, found = draws.numpy()[seed].astype(users.dtype, copy=False), (action[seed, part], std[seed, part])
+                own, found = draws[seed].astype(users.dtype, copy=False), (action[seed, part], std[seed, part])
                 if not choose(model, catalogue, root, users, items, offered, own, not explorer.can_tie, *found):
                     raise FloatingPointError
         return Selection(torch.from_numpy(action), None if type(explorer) is Explorer else torch.from_numpy(std))
 
     def gradients(
         self, network: Any, history: History, loss: Loss, dropout: Dropout | None
-    ) -> Callable[[Tensor, float], tuple[Gradient, Tensor]] | None:
+    ) -> Callable[[Rows, float], tuple[Gradient, Tensor]] | None:
         if dropout is not None or not _suits(network, history, loss):
             return None
         from lightning_bandits.kernels.replay.learning import add_gradient
@@ -63,7 +62,7 @@ class ReplayKernel(Kernel):
         gradients = [torch.empty_like(weight) for weight in network.weights]  # each step is done with them in turn
         pairs = list(zip(as_models(network, network.weights), as_models(network, gradients), strict=True))
 
-        def gradient(ages: Tensor, scale: float) -> tuple[Gradient, Tensor]:
+        def gradient(ages: Rows, scale: float) -> tuple[Gradient, Tensor]:
             rows = history.positions(ages).numpy()
             for part in gradients:
                 part.zero_()

@@ -1,4 +1,4 @@
-"""The kernels of a round, for one hidden layer. Arrays are views of torch's tensors, taken at each call.
+"""The kernels of a round, for one hidden layer. Arrays are views of torch's tensors.
 
 Compiled code checks no shapes, so anything unusual is declined and left to torch, which does.
 """
@@ -13,96 +13,138 @@ import torch
 from torch import Tensor
 
 from lightning_bandits.core.contracts import Explorer, Kernel
-from lightning_bandits.core.history import History
+from lightning_bandits.core.history import History, Rows
 from lightning_bandits.core.losses import LOSSES, Loss
 from lightning_bandits.core.precision import CountPrecision, DiagonalPrecision, FullPrecision, ScalarPrecision
 from lightning_bandits.core.randomness import Dropout, Randomness
 from lightning_bandits.core.types import Descent, Examples, Rounds, Selection, Step
 from lightning_bandits.explorers import DropoutExplorer, EpsilonGreedy, PosteriorExplorer
 
-TakeStep = Callable[[Tensor, Step], tuple[Tensor, Tensor]]
+TakeStep = Callable[[Rows, Step], tuple[Rows, Rows]]
+Arrays = tuple[np.ndarray, ...]
+
+WORK_PER_THREAD = 2_000_000
+"""Multiply-adds. With fewer, waking a thread costs more than it saves."""
 
 _MOST_ROWS_INTO_Z = 24  # more cost less as one factorisation
 _NARROW = 32  # below this width, torch lays a batch's hidden values and dropout masks out unit by unit
+_LOSSES = LOSSES["squared"], LOSSES["logistic"]
+_FORMS = FullPrecision, DiagonalPrecision, CountPrecision, ScalarPrecision
+_COLUMNS = {"context", "arms", "reward"}
+_UNKNOWN_ARM = "An arm that was played is not among the network's outputs."
 
 
-class RoundKernel(Kernel):
+class _ViewingKernel(Kernel):
+    """Making some thirty views would cost more than a seed's round, so they are reused while the memory is."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, tuple[list[int], Arrays]] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+    def _views(self, name: str, tensors: list[Tensor]) -> Arrays:
+        # A view keeps its memory alive, so an equal address cannot be another tensor's.
+        addresses, latest = list(map(Tensor.data_ptr, tensors)), self._latest.get(name)
+        if latest is None or latest[0] != addresses:
+            latest = self._latest[name] = addresses, tuple(tensor.numpy() for tensor in tensors)
+        return latest[1]
+
+    def _descent(self, descent: Descent) -> Arrays:
+        """Four arrays for each part, which are empty for one that is unused."""
+        weights, anchor, means, squares, averaged = descent
+        blank = _blank(weights[0].dtype)
+        return self._views(
+            "descent", weights + (anchor or blank) + (means + squares or 2 * blank) + (averaged or blank)
+        )
+
+
+class RoundKernel(_ViewingKernel):
     """For an output per arm, as tables and the wheel have."""
 
     def choose(
-        self, network: Any, explorer: Explorer, rounds: Rounds, pieces: Iterable[tuple[slice, Randomness]]
+        self, network: Any, explorer: Any, rounds: Rounds, pieces: Iterable[tuple[slice, Randomness]]
     ) -> Selection | None:
-        weights, tables = _views(network.weights), _tables(explorer)
+        weights, tables, rule = self._views("acting", network.weights), self._tables(explorer), type(explorer)
         context, (seeds, arms, width) = _context(rounds, weights), weights[2].shape
-        if tables is None and type(explorer) not in (Explorer, EpsilonGreedy, DropoutExplorer):
+        if context is None or rounds.arms is not None:
             return None
-        if context is None or rounds.arms is not None or (type(explorer) is DropoutExplorer and len(rounds) > 1):
+        if not (tables or rule in (Explorer, EpsilonGreedy) or (rule is DropoutExplorer and len(rounds) == 1)):
             return None
-        mask = None if rounds.mask is None else rounds.mask.expand(seeds, len(rounds), arms)
+        mask = rounds.mask if rounds.mask is None else np.broadcast_to(rounds.mask.numpy(), (seeds, len(rounds), arms))
         action, std = np.zeros(context.shape[:2], np.int64), np.zeros(context.shape[:2], context.dtype)
-        rule: Any = explorer
+        kernels, work = _compiled("choosing"), _work(weights, tables)
         for part, random in pieces:
-            rows = np.ascontiguousarray(context[:, part])
-            count, offered = rows.shape[1], _array(None if mask is None else mask[:, part], np.bool_)
-            chosen, deviation = np.empty((seeds, count), np.int64), np.empty((seeds, count), context.dtype)
-            kept = _masks(rule, random, width) if type(rule) is DropoutExplorer else _empty(np.bool_, 4)
-            noise = _array(explorer.noise(random, count, arms), np.float64 if tables is None else np.float32)
-            ties, work = _array(explorer.ties(random, count, arms), np.float64), count * _work(weights, tables)
-            if tables is None:
-                options = kept, getattr(rule, "rate", 0.0) + 0.0, noise, getattr(rule, "epsilon", 0.0) + 0.0
-                failed = _compiled("choosing").choose_by_means(
-                    seeds, work, weights, rows, offered, *options, ties, chosen
-                )
+            rows, draws, first = np.ascontiguousarray(context[:, part]), random.arrays, part.start or 0
+            count, offered = rows.shape[1], _empty(np.bool_) if mask is None else mask[:, part].copy()
+            kept = _masks(explorer, random, width) if rule is DropoutExplorer else _empty(np.bool_, 4)
+            noise = _array(explorer.noise(draws, count, arms), np.float32 if tables else np.float64)
+            ties = _array(explorer.ties(draws, count, arms), np.float64)
+            if tables:
+                given = *tables, float(explorer.precision.lam), float(explorer.nu), noise, ties, first, action, std
+                failed = kernels.choose_by_posterior(seeds, count * work, weights, rows, offered, *given)
             else:
-                posterior = *tables, float(rule.precision.lam), float(rule.nu), noise, ties, chosen, deviation
-                failed = _compiled("choosing").choose_by_posterior(seeds, work, weights, rows, offered, *posterior)
+                rate, epsilon = float(getattr(explorer, "rate", 0)), float(getattr(explorer, "epsilon", 0))
+                given = kept, rate, noise, epsilon, ties, first, action
+                failed = kernels.choose_by_means(seeds, count * work, weights, rows, offered, *given)
             if failed:
                 raise FloatingPointError
-            action[:, part], std[:, part] = chosen, deviation
-        return Selection(torch.from_numpy(action), None if tables is None else torch.from_numpy(std))
+        return Selection(torch.from_numpy(action), torch.from_numpy(std) if tables else None)
 
     def update(self, network: Any, explorer: Explorer, examples: Examples) -> bool:
-        tables, arms = _tables(explorer), examples.rounds.arms
-        if tables is None or arms is None or examples.valid is not None or len(examples) > _MOST_ROWS_INTO_Z:
+        tables, rounds = self._tables(explorer), examples.rounds
+        if not tables or rounds.arms is None or examples.valid is not None:
             return False
-        weights = _views(network.weights)
-        if (context := _context(examples.rounds, weights)) is None or arms.shape != (*context.shape[:2], 1):
+        weights, arms = self._views("acting", network.weights), _array(rounds.arms.numpy(), np.int64)
+        (seeds, count, _), context = arms.shape, _context(rounds, weights)
+        if context is None or context.shape[:2] != (seeds, count) or count > _MOST_ROWS_INTO_Z:
             return False
-        given = weights, np.ascontiguousarray(context), _array(arms, np.int64), *tables
-        if _compiled("choosing").update(len(context), 2 * context.shape[1] * _work(weights, tables), *given):
-            raise IndexError("An arm that was played is not among the network's outputs.")
+        work = 2 * count * _work(weights, tables)
+        if _compiled("choosing").update(seeds, work, weights, np.ascontiguousarray(context), arms, *tables):
+            raise IndexError(_UNKNOWN_ARM)
         return True
 
     def steps(
         self, network: Any, descent: Descent, history: History, loss: Loss, dropout: Dropout | None
     ) -> TakeStep | None:
-        tensors, (columns, _) = _descent(descent), history.as_arrays()
+        tensors, (columns, _) = self._descent(descent), history.as_arrays()
         (seeds, width, size), real = tensors[0].shape, tensors[0].dtype
-        if columns.keys() != {"context", "arms", "reward"} or loss not in _LOSSES or (dropout and width < _NARROW):
+        if columns.keys() != _COLUMNS or loss not in _LOSSES or (dropout and width < _NARROW):
             return None
-        examples = context, _, reward = columns["context"], columns["arms"], columns["reward"]
+        context, arms, reward = columns["context"], columns["arms"], columns["reward"]
         if context.shape[1:] != (size,) or not context.dtype == reward.dtype == real:
             return None
 
-        def take_step(ages: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-            rows, count = _array(history.ring_positions(ages), np.int64), ages.shape[1]
-            kept = _array(dropout and dropout.kept(count, 1, width, by_unit=False).squeeze(2), np.bool_)
-            latest, rate = np.empty((2, seeds, count), real), dropout.rate if dropout else 0.0
-            given = tensors, tuple(step), examples, rows, loss == _LOSSES[1], kept, rate, latest
-            if _compiled("learning").step_on_rows(seeds, 2 * count * width * (size + 4), *given):
-                raise IndexError("An arm that was played is not among the network's outputs.")
-            return torch.from_numpy(latest[0]), torch.from_numpy(latest[1])
+        def take_step(ages: Rows, step: Step) -> tuple[Rows, Rows]:
+            rows, count = np.ascontiguousarray(history.ring_positions(ages)), ages.shape[1]
+            kept, rate = (dropout.as_array(count, width), dropout.rate) if dropout else (_empty(np.bool_), 0.0)
+            latest, logistic = np.empty((2, seeds, count), real), loss is not _LOSSES[0] and loss == _LOSSES[1]
+            given = tensors, tuple(step), context, arms, reward, rows, logistic, kept, rate, latest
+            if _compiled("learning").step_on_rows(seeds, 2 * count * width * (size + 16), *given):
+                raise IndexError(_UNKNOWN_ARM)
+            return latest[0], latest[1]
 
         return take_step
 
+    def _tables(self, explorer: Any) -> Arrays:
+        """The kernels' `first` and `last`, if the explorer has a Z that they cover."""
+        if type(explorer) is not PosteriorExplorer or (form := type(explorer.precision)) not in _FORMS:
+            return ()
+        tables = self._views("Z", explorer.precision.tensors())
+        if explorer.layers == ("output",):
+            return _empty(np.float64, 4), tables[0] if tables[0].ndim == 4 else tables[0].reshape(
+                len(tables[0]), -1, 1, 1
+            )
+        return tables if explorer.layers == ("hidden1", "output") and form is DiagonalPrecision else ()
 
-class BlockKernel(Kernel):
+
+class BlockKernel(_ViewingKernel):
     """For the paper's network and its steps on the whole history, whose rows are grouped by arm once a refit."""
 
     def steps(
         self, network: Any, descent: Descent, history: History, loss: Loss, dropout: Dropout | None
     ) -> TakeStep | None:
-        everything, tensors, blocks = history.everything(), _descent(descent), network.layers[0].blocks
+        everything, tensors, blocks = history.everything(), self._descent(descent), network.layers[0].blocks
         context, arms = _context(everything.rounds, tensors), everything.rounds.arms
         if context is None or arms is None or dropout is not None or loss not in _LOSSES:
             return None
@@ -116,17 +158,13 @@ class BlockKernel(Kernel):
         reward = np.take_along_axis(everything.reward.numpy(), order, 1).astype(inputs.dtype)
         starts = np.stack([np.r_[0, np.bincount(own, minlength=blocks).cumsum()] for own in played])
         output, work = np.empty_like(reward), 2 * inputs[0].size * network.width
-        latest = torch.from_numpy(output), torch.from_numpy(reward)
 
-        def take_step(ages: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        def take_step(ages: Rows, step: Step) -> tuple[Rows, Rows]:
             given = tensors, tuple(step), inputs, reward, starts, loss == _LOSSES[1], output
             _compiled("learning").step_on_blocks(len(inputs), work, *given)
-            return latest
+            return output, reward
 
         return take_step
-
-
-_LOSSES = LOSSES["squared"], LOSSES["logistic"]
 
 
 @cache
@@ -139,20 +177,14 @@ def _empty(dtype: Any, axes: int = 3) -> np.ndarray:
     return np.empty((0,) * axes, dtype)
 
 
-def _array(values: Tensor | None, dtype: Any) -> np.ndarray:
+@cache
+def _blank(dtype: torch.dtype) -> list[Tensor]:
+    return [torch.empty(0, 0, 0, dtype=dtype, device="cpu")] * 4
+
+
+def _array(values: np.ndarray | None, dtype: Any) -> np.ndarray:
     """Always of one type and layout, so that a kernel is compiled once."""
-    return _empty(dtype) if values is None else np.ascontiguousarray(values.numpy(), dtype)
-
-
-def _views(tensors: list[Tensor]) -> tuple[np.ndarray, ...]:
-    return tuple([tensor.numpy() for tensor in tensors])
-
-
-def _descent(descent: Descent) -> tuple[np.ndarray, ...]:
-    views = _views(descent.weights)
-    for tensors in descent[1:]:
-        views += _views(tensors) or (_empty(views[0].dtype),) * 4
-    return views
+    return _empty(dtype) if values is None else np.ascontiguousarray(values, dtype)
 
 
 def _context(rounds: Rounds, weights: tuple[np.ndarray, ...]) -> np.ndarray | None:
@@ -168,28 +200,10 @@ def _context(rounds: Rounds, weights: tuple[np.ndarray, ...]) -> np.ndarray | No
 
 def _masks(explorer: DropoutExplorer, random: Randomness, width: int) -> np.ndarray:
     dropout = Dropout(explorer.rate, random)
-    return np.stack([dropout.kept(1, 1, width, by_unit=False).numpy()[:, :, 0] for _ in range(explorer.passes)])
+    return np.array([dropout.as_array(1, width) for _ in range(explorer.passes)])
 
 
-def _tables(explorer: Explorer) -> tuple[np.ndarray, np.ndarray] | None:
-    """The kernels' `first` and `last`, if the explorer has a Z that they cover."""
-    if type(explorer) is not PosteriorExplorer:
-        return None
-    form, tensors = type(explorer.precision), explorer.precision.tensors()
-    if explorer.layers == ("hidden1", "output") and form is DiagonalPrecision:
-        return tensors[0].numpy(), tensors[1].numpy()
-    if explorer.layers != ("output",) or form not in (
-        FullPrecision,
-        DiagonalPrecision,
-        CountPrecision,
-        ScalarPrecision,
-    ):
-        return None
-    last = tensors[0].numpy()
-    return _empty(np.float64, 4), last if last.ndim == 4 else last.reshape(len(last), -1, 1, 1)
-
-
-def _work(weights: tuple[np.ndarray, ...], tables: tuple[np.ndarray, np.ndarray] | None) -> int:
-    """A row's cost, in the multiply-adds of a matrix product, which take about a sixth as long as these."""
+def _work(weights: Arrays, tables: Arrays) -> int:
+    """A row's cost, in the multiply-adds of a matrix product, each of which takes a tenth as long as these."""
     _, width, size = weights[0].shape
-    return 6 * (width * size + (tables[1].shape[2] * tables[1].shape[3] if tables else 0))
+    return 10 * (width * size + (tables[1].shape[2] * tables[1].shape[3] if tables else 0))

@@ -3,21 +3,22 @@
 `network` is the four weights. `last` is Z over the last layer, as (S, blocks, rows, columns) in any of its forms:
 a square root of the inverse for each arm, a diagonal for each arm, or a number for each arm or for all of them.
 `first` is its (S, 1, width, d + 1) diagonal over the hidden layer. An array that a rule does not have is empty.
+The rows' results go into `action` and `std` from column `start` on.
+A kernel returns 1 if it meets a score that is not finite, or an arm that the network lacks.
 """
 
 from typing import Any
 
 import numpy as np
-from numba import prange
 
-from lightning_bandits.kernels.jit import OverSeeds, part, routine
+from lightning_bandits.kernels.jit import OverSeeds, part
 
 Arrays = tuple[np.ndarray, ...]
 
 
 @OverSeeds
 def choose_by_means(
-    seeds: int,
+    seeds: tuple[int, int],
     network: Arrays,
     context: np.ndarray,
     mask: np.ndarray,
@@ -26,18 +27,31 @@ def choose_by_means(
     noise: np.ndarray,
     epsilon: float,
     ties: np.ndarray,
+    start: int,
     action: np.ndarray,
 ) -> int:
-    """Greedy; MC-Dropout, with (passes, S, B, width) `kept`; or epsilon-greedy, with `noise`. It counts failures."""
-    failed = 0
-    for seed in prange(seeds):
-        failed += _by_means(seed, network, context, mask, kept, dropout, noise, epsilon, ties, action)
-    return failed
+    """Greedy; MC-Dropout, with (passes, S, B, width) `kept`; or epsilon-greedy, with `noise`."""
+    arms, width = network[2].shape[1:]
+    hidden, scores = np.empty(width, context.dtype), np.empty(arms)
+    for seed in range(seeds[0], seeds[1]):
+        for row in range(context.shape[1]):
+            _hidden(network, seed, context[seed, row], hidden)
+            for unit in range(width if len(kept) else 0):  # the last layer is linear, so the masks can be averaged
+                times = 0
+                for turn in range(len(kept)):
+                    times += kept[turn, seed, row, unit]
+                hidden[unit] *= times / (len(kept) * (1 - dropout))
+            if not _means(network, seed, hidden, mask, row, scores):
+                return 1
+            if len(noise):
+                _race(scores, epsilon, noise[seed, row])
+            action[seed, start + row] = _best(scores, ties, seed, row)
+    return 0
 
 
 @OverSeeds
 def choose_by_posterior(
-    seeds: int,
+    seeds: tuple[int, int],
     network: Arrays,
     context: np.ndarray,
     mask: np.ndarray,
@@ -47,126 +61,68 @@ def choose_by_posterior(
     nu: float,
     noise: np.ndarray,
     ties: np.ndarray,
+    start: int,
     action: np.ndarray,
     std: np.ndarray,
 ) -> int:
-    """Thompson sampling, or UCB if there is no `noise`. It counts the seeds with a score that is not finite."""
-    failed = 0
-    for seed in prange(seeds):
-        failed += _by_posterior(seed, network, context, mask, first, last, lam, nu, noise, ties, action, std)
-    return failed
+    """Thompson sampling, or UCB if there is no `noise`."""
+    arms, width = network[2].shape[1:]
+    hidden, phi, spread = np.empty(width, context.dtype), np.empty(width + 1), np.empty(width)
+    scores, deviations = np.empty(arms), np.empty(arms)
+    for seed in range(seeds[0], seeds[1]):
+        for row in range(context.shape[1]):
+            _hidden(network, seed, context[seed, row], hidden)
+            _with_one(hidden, phi)
+            if not _means(network, seed, hidden, mask, row, scores):
+                return 1
+            for unit in range(width if len(first) else 0):
+                spread[unit] = _over(context[seed, row], first[seed, 0, unit]) if hidden[unit] > 0 else 0
+            # Z is at least lambda I, which bounds every variance. Most arms cannot win even at that bound, and reading
+            # their blocks of Z would be most of a round. The best mean goes first, to set the bar high.
+            most, favourite, bar = 1.001 * _dot(phi, phi) / lam, _best(scores, ties[:0], seed, row), -np.inf
+            for turn in range(arms):
+                arm = (favourite + turn) % arms
+                draw, below = noise[seed, row, arm] if len(noise) else 1.0, 0.0
+                for unit in range(width if len(first) else 0):
+                    below += spread[unit] * network[2][seed, arm, unit] ** 2
+                if scores[arm] + max(draw, 0.0) * np.sqrt(nu * (below + most)) < bar:
+                    scores[arm] = -np.inf
+                    continue
+                deviations[arm] = np.sqrt(nu * (below + _variance(last[seed, arm % last.shape[1]], phi)))
+                if not deviations[arm] < np.inf:
+                    return 1
+                scores[arm] += draw * deviations[arm]
+                bar = max(bar, scores[arm])
+            action[seed, start + row] = _best(scores, ties, seed, row)
+            std[seed, start + row] = deviations[action[seed, start + row]]
+    return 0
 
 
 @OverSeeds
 def update(
-    seeds: int, network: Arrays, context: np.ndarray, arms: np.ndarray, first: np.ndarray, last: np.ndarray
+    seeds: tuple[int, int], network: Arrays, context: np.ndarray, arms: np.ndarray, first: np.ndarray, last: np.ndarray
 ) -> int:
-    """It counts the seeds that have played an arm which the network lacks."""
-    failed = 0
-    for seed in prange(seeds):
-        failed += _update(seed, network, context, arms, first, last)
-    return failed
-
-
-@routine
-def _by_means(
-    seed: int,
-    network: Arrays,
-    context: np.ndarray,
-    mask: np.ndarray,
-    kept: np.ndarray,
-    dropout: float,
-    noise: np.ndarray,
-    epsilon: float,
-    ties: np.ndarray,
-    action: np.ndarray,
-) -> int:
-    arms, width = network[2].shape[1:]
-    hidden, scores = np.empty(width, context.dtype), np.empty(arms)
-    for row in range(context.shape[1]):
-        _hidden(network, seed, context[seed, row], hidden)
-        for unit in range(width if len(kept) else 0):  # the last layer is linear, so the masks can be averaged
-            times = 0
-            for turn in range(len(kept)):
-                times += kept[turn, seed, row, unit]
-            hidden[unit] *= times / (len(kept) * (1 - dropout))
-        if not _means(network, seed, hidden, mask, row, scores):
-            return 1
-        if len(noise):
-            _race(scores, epsilon, noise[seed, row])
-        action[seed, row] = _best(scores, ties, seed, row)
-    return 0
-
-
-@routine
-def _by_posterior(
-    seed: int,
-    network: Arrays,
-    context: np.ndarray,
-    mask: np.ndarray,
-    first: np.ndarray,
-    last: np.ndarray,
-    lam: float,
-    nu: float,
-    noise: np.ndarray,
-    ties: np.ndarray,
-    action: np.ndarray,
-    std: np.ndarray,
-) -> int:
-    arms, width = network[2].shape[1:]
-    hidden, phi, spread = np.empty(width, context.dtype), np.empty(width + 1), np.empty(width)
-    scores, deviations = np.empty(arms), np.empty(arms)
-    for row in range(context.shape[1]):
-        _hidden(network, seed, context[seed, row], hidden)
-        _with_one(hidden, phi)
-        if not _means(network, seed, hidden, mask, row, scores):
-            return 1
-        for unit in range(width if len(first) else 0):
-            spread[unit] = _over(context[seed, row], first[seed, 0, unit]) if hidden[unit] > 0 else 0
-        # Z is at least lambda I, which bounds every variance. Most arms cannot win even at that bound, and reading
-        # their blocks of Z would be most of a round. The best mean goes first, to set the bar high.
-        most, favourite, bar = 1.001 * _dot(phi, phi) / lam, _best(scores, ties[:0], seed, row), -np.inf
-        for turn in range(arms):
-            arm = (favourite + turn) % arms
-            draw, below = noise[seed, row, arm] if len(noise) else 1.0, 0.0
-            for unit in range(width if len(first) else 0):
-                below += spread[unit] * network[2][seed, arm, unit] ** 2
-            if scores[arm] + max(draw, 0.0) * np.sqrt(nu * (below + most)) < bar:
-                scores[arm] = -np.inf
-                continue
-            deviations[arm] = np.sqrt(nu * (below + _variance(last[seed, arm % last.shape[1]], phi)))
-            if not deviations[arm] < np.inf:
-                return 1
-            scores[arm] += draw * deviations[arm]
-            bar = max(bar, scores[arm])
-        action[seed, row] = _best(scores, ties, seed, row)
-        std[seed, row] = deviations[action[seed, row]]
-    return 0
-
-
-@routine
-def _update(
-    seed: int, network: Arrays, context: np.ndarray, arms: np.ndarray, first: np.ndarray, last: np.ndarray
-) -> int:
+    """Add the played rows to Z."""
     width = network[2].shape[2]
     hidden, phi, scratch = np.empty(width, context.dtype), np.empty(width + 1), np.empty((2, width + 1))
-    for row in range(context.shape[1]):
-        arm, inputs = arms[seed, row, 0], context[seed, row]
-        if not 0 <= arm < network[2].shape[1]:
-            return 1
-        block = last[seed, arm % last.shape[1]]
-        if block.shape[1] == 1:
-            block[0, 0] += 1
-            continue
-        _hidden(network, seed, inputs, hidden)
-        _with_one(hidden, phi)
-        if len(block) > 1:
-            _add_to_root(block, phi, scratch[0], scratch[1])
-        else:
-            _add_squares(block[0], 1.0, hidden)
-        for unit in range(width if len(first) else 0):
-            if hidden[unit] > 0:
-                _add_squares(first[seed, 0, unit], np.float64(network[2][seed, arm, unit]) ** 2, inputs)
+    for seed in range(seeds[0], seeds[1]):
+        for row in range(context.shape[1]):
+            arm, inputs = arms[seed, row, 0], context[seed, row]
+            if not 0 <= arm < network[2].shape[1]:
+                return 1
+            block = last[seed, arm % last.shape[1]]
+            if block.shape[1] == 1:
+                block[0, 0] += 1
+                continue
+            _hidden(network, seed, inputs, hidden)
+            _with_one(hidden, phi)
+            if len(block) > 1:
+                _add_to_root(block, phi, scratch[0], scratch[1])
+            else:
+                _add_squares(block[0], 1.0, hidden)
+            for unit in range(width if len(first) else 0):
+                if hidden[unit] > 0:
+                    _add_squares(first[seed, 0, unit], np.float64(network[2][seed, arm, unit]) ** 2, inputs)
     return 0
 
 

@@ -6,7 +6,6 @@
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from lightning_bandits.core.refit.gradient import BETAS, EPSILON
 from lightning_bandits.kernels.jit import OverSeeds, part, routine
@@ -20,10 +19,12 @@ _TINY = 1e-18  # a dead unit's numbers fade towards the denormal range, where ma
 
 @OverSeeds
 def step_on_rows(
-    seeds: int,
+    seeds: tuple[int, int],
     tensors: Arrays,
     rates: Rates,
-    history: tuple[np.ndarray, np.ndarray, np.ndarray],
+    context: np.ndarray,
+    arms: np.ndarray,
+    reward: np.ndarray,
     rows: np.ndarray,
     logistic: bool,
     kept: np.ndarray,
@@ -32,16 +33,14 @@ def step_on_rows(
 ) -> int:
     """For an output per arm. `latest` gets the outputs and rewards. It counts the seeds with an unknown arm."""
     failed = 0
-    for seed in prange(seeds):
-        failed += _on_rows(
-            seed, tensors, rates, history[0], history[1], history[2], rows, logistic, kept, dropout, latest
-        )
+    for seed in range(seeds[0], seeds[1]):
+        failed += _on_rows(seed, tensors, rates, context, arms, reward, rows, logistic, kept, dropout, latest)
     return failed
 
 
 @OverSeeds
 def step_on_blocks(
-    seeds: int,
+    seeds: tuple[int, int],
     tensors: Arrays,
     rates: Rates,
     inputs: np.ndarray,
@@ -49,10 +48,11 @@ def step_on_blocks(
     starts: np.ndarray,
     logistic: bool,
     output: np.ndarray,
-) -> None:
+) -> int:
     """For the paper's network, on (S, n, d + 1) inputs that end in 1. Arm k's rows begin at `starts[:, k]`."""
-    for seed in prange(seeds):
+    for seed in range(seeds[0], seeds[1]):
         _on_blocks(seed, tensors, rates, inputs[seed], reward[seed], starts[seed], logistic, output[seed])
+    return 0
 
 
 @routine
@@ -72,6 +72,10 @@ def _on_rows(
     first, bias, last, last_bias = tensors[0][seed], tensors[1][seed, 0], tensors[2][seed], tensors[3][seed, 0]
     count, (width, size), real = rows.shape[1], first.shape, first.dtype.type
     inputs, offset = np.empty((count, size), first.dtype), seed * (len(reward) // len(rows))
+    played = np.empty(count, np.int64)
+    for row in range(count):  # a short loop of its own, so that the reads from memory overlap
+        played[row], latest[1, seed, row] = arms[offset + rows[seed, row], 0], reward[offset + rows[seed, row]]
+        inputs[row, 0] = context[offset + rows[seed, row], 0]
     for row in range(count):
         source, target = context[offset + rows[seed, row]], inputs[row]
         for column in range(size):
@@ -80,7 +84,7 @@ def _on_rows(
     for_bias, for_last = np.zeros((1, width), first.dtype), np.zeros(last.shape, first.dtype)
     for_last_bias, gain = np.zeros((1, len(last)), first.dtype), real(1 / (1 - dropout))
     for row in range(count):
-        arm, earned = arms[offset + rows[seed, row], 0], reward[offset + rows[seed, row]]
+        arm, earned = played[row], latest[1, seed, row]
         if not 0 <= arm < len(last):
             return 1
         values, head, for_head, output = hidden[row], last[arm], for_last[arm], real(0)
@@ -94,7 +98,7 @@ def _on_rows(
         for unit in range(width):
             output += values[unit] * head[unit]
         output += last_bias[arm]
-        latest[0, seed, row], latest[1, seed, row] = output, earned
+        latest[0, seed, row] = output
         upstream = real(_error(output, earned, logistic) / count)
         for_last_bias[0, arm] += upstream
         for unit in range(width):
