@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from lightning_bandits.callbacks.posterior import PosteriorCallback
     from lightning_bandits.datamodules import (
         BanditDataModule,
+        DatasetDataModule,
+        DriftDataModule,
         ReplayDataModule,
         SphereDataModule,
         TableDataModule,
@@ -26,7 +28,9 @@ __all__ = [
     "BanditDataModule",
     "BanditError",
     "BanditModule",
+    "DatasetDataModule",
     "Decision",
+    "DriftDataModule",
     "PlugTS",
     "PlugTSG",
     "PlugTSP",
@@ -43,6 +47,8 @@ _HOMES = {
     "Algorithm": "algorithm",
     "BanditDataModule": "datamodules",
     "BanditModule": "module",
+    "DatasetDataModule": "datamodules",
+    "DriftDataModule": "datamodules",
     "PosteriorCallback": "callbacks.posterior",
     "ReplayDataModule": "datamodules",
     "SphereDataModule": "datamodules",

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from lightning_bandits.config.class_paths import is_built_in
 from lightning_bandits.config.presets import preset_names
 from lightning_bandits.config.settings import Arguments, Count, Settings, Whole
 
@@ -100,6 +101,10 @@ class RefitSettings(Settings):
     """Its arguments."""
 
 
+def _own_paths(*parts: NetworkSettings | ExplorerSettings | RefitSettings) -> list[str]:
+    return [part.class_path for part in parts if part.class_path and not is_built_in(part.class_path)]
+
+
 class Algorithm(Settings):
     """A network, a rule for exploring and a way to refit. The defaults are `plugts.yaml`'s.
 
@@ -130,7 +135,7 @@ class Algorithm(Settings):
     @property
     def class_paths(self) -> list[str]:
         """The classes of your own that it names. Building it imports them."""
-        return [part.class_path for part in (self.network, self.explorer, self.refit) if part.class_path]
+        return _own_paths(self.network, self.explorer, self.refit)
 
     def named_after(self, *parts: str) -> Self:
         """With the names of a user's own parts, unless the user has given it a name."""
@@ -140,7 +145,7 @@ class Algorithm(Settings):
 
     @model_validator(mode="after")
     def _name_own_parts(self) -> Self:
-        paths = filter(None, (self.explorer.class_path, self.refit.class_path))
+        paths = _own_paths(self.explorer, self.refit)
         vars(self)["algorithm"] = self.named_after(*(path.rpartition(".")[2] for path in paths)).algorithm
         return self
 
@@ -151,8 +156,8 @@ class Algorithm(Settings):
             network.hidden or own or network.kind != "auto" or self.loss != "squared" or self.refit.window
         ):
             raise ValueError("refit.solver ridge needs network.hidden [], the squared loss and no window.")
-        if self.explorer.rule == "dropout" and (own or not network.hidden):
-            raise ValueError("explorer.rule dropout needs a built-in network with a hidden layer.")
+        if self.explorer.rule == "dropout" and not own and not network.hidden:
+            raise ValueError("explorer.rule dropout needs a network with a hidden layer.")
         if self.refit.newton_steps and (own or not network.item_heads or not self.refit.penalty):
             raise ValueError("refit.newton_steps needs the built-in network.item_heads, and a penalty.")
         if network.kind != "auto" and not network.hidden:

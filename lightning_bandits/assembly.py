@@ -50,15 +50,18 @@ def build_agent(
     An `explorer` or a `refit` replaces the settings' own. `kernel=Kernel()` keeps
     all arithmetic in torch.
     """
-    brief = Brief(network, list(seeds), *settings.lambda_and_nu(network.width), LOSSES[settings.loss])
+    history = History(settings.refit.window) if history is None else history
+    brief = Brief(
+        network, list(seeds), *settings.lambda_and_nu(network.width), LOSSES[settings.loss], history, settings
+    )
     kernel = kernel or pick_kernel(network, settings.refit.batches == "full")
     explorer = explorer or _explorer(settings, brief)
     explorer.setup(brief)
-    history = History(settings.refit.window) if history is None else history
     timing, discount = settings.explorer.timing, settings.explorer.discount
-    return Agent(
-        network, explorer, _refit(settings, brief, refit, kernel), history, seeds, timing, discount, team, kernel
-    )
+    solver = _refit(settings, brief, refit, kernel)
+    agent = Agent(network, explorer, solver, history, seeds, timing, discount, team, kernel)
+    agent.checks_rewards = settings.loss == "logistic"
+    return agent
 
 
 def build_network(
@@ -70,7 +73,7 @@ def build_network(
     own: OwnNetwork | None = None,
 ) -> Network:
     """The network that the settings describe, or your `own`, once for each seed."""
-    if settings.loss == "logistic" and not problem.unit_rewards:
+    if settings.loss == "logistic" and problem.unit_rewards is False:
         raise BanditError("The logistic loss needs rewards between 0 and 1. Set --loss squared for this data.")
     if isinstance(own, Network):
         network = own.to(device, dtype)
@@ -85,7 +88,9 @@ def build_network(
 def _built_in(
     settings: Algorithm, problem: Problem, seeds: Sequence[int], device: torch.device | str, dtype: torch.dtype
 ) -> Network:
-    options = settings.network
+    options, example = settings.network, problem.example
+    if example is not None and (isinstance(example, dict) or not example.is_floating_point()):
+        raise BanditError("A dict or whole numbers as input need a network of your own: BanditModule(network=...).")
     make, hidden = Initialiser(seeds, torch.device(device), dtype), options.hidden
     if options.kind != "auto" and not problem.is_table:
         raise BanditError(f"network.kind {options.kind} is for labelled tables only.")

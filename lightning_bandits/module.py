@@ -1,5 +1,6 @@
 """The LightningModule: it holds the network, gets each batch's feedback and refits towards w_1."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ from lightning_bandits.callbacks.posterior import PosteriorCallback
 from lightning_bandits.core.agent import played_examples
 from lightning_bandits.core.contracts import Explorer, Refit
 from lightning_bandits.core.networks.configured import OwnNetwork
-from lightning_bandits.core.types import Feedback, Rounds
+from lightning_bandits.core.types import Feedback, Inputs, Rounds
 from lightning_bandits.datamodules.base import Batch
 from lightning_bandits.errors import BanditError
 from lightning_bandits.training.recipe import Recipe, read_seeds
@@ -72,24 +73,28 @@ class BanditModule(RunModule):
     def configure_optimizers(self) -> Refit:
         return self.refit
 
-    def forward(self, rounds: Rounds | Tensor) -> Tensor:
-        """Every seed's (S, B, K) mean scores. A tensor is (B, d) contexts, or (B, K, d) candidates."""
+    def forward(self, rounds: Rounds | Inputs) -> Tensor:
+        """Every seed's (S, B, K) mean scores. Inputs are (B, ...) contexts, or (B, K, d) candidates."""
         if not hasattr(self, "agent"):
             raise BanditError("The network is built from the data's sizes: fit the module or load a checkpoint first.")
         agent = self.agent
-        if isinstance(rounds, Tensor):
-            rows = rounds.to(self.device, self.dtype).expand(len(agent.seeds), *rounds.shape)
-            rounds = Rounds(None, rows) if agent.network.problem.candidate_size else Rounds(rows)
+        if not isinstance(rounds, Rounds):
+            rounds = (Rounds(None, rounds) if agent.network.problem.candidate_size else Rounds(rounds)).map(
+                self._for_seeds
+            )
         return agent.acting(rounds)
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         """The callback has chosen. Get the feedback, and refit on the history with it."""
         assert batch.selection is not None
-        agent, feedback = self.agent, self._play(batch, self.board)
+        agent, feedback = self._playing, self._play(batch, self.board)
         batch.examples = played_examples(batch.rounds, batch.selection.action, feedback)
-        agent.history.append(batch.examples)
-        self.optimizers().step(history=agent.history, fresh=batch.examples, team=agent.team)  # type: ignore[union-attr]
+        agent.remember(batch.examples)
+        self.optimizers().step(history=agent.history, fresh=batch.examples, team=agent.posterior.team)  # type: ignore[union-attr]
         self.reports.after(batch, agent, self.trainer)
+
+    # Lightning asks for it at every batch, and working it out each time would cost as much as a round.
+    training_step.__signature__ = inspect.signature(training_step)  # type: ignore[attr-defined]
 
     def on_test_start(self) -> None:
         self._tested = Scoreboard(self.seeds)
@@ -107,6 +112,10 @@ class BanditModule(RunModule):
         """The frozen policy's (S, B) choices."""
         assert batch.selection is not None
         return batch.selection.action
+
+    def _for_seeds(self, values: Tensor) -> Tensor:
+        values = values.to(self.device, self.dtype if values.is_floating_point() else None)
+        return values.expand(len(self.agent.seeds), *values.shape)
 
     def _play(self, batch: Batch, board: Scoreboard) -> Feedback:
         assert batch.selection is not None

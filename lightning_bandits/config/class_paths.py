@@ -17,6 +17,11 @@ def search_working_folder() -> None:
         sys.path.append(str(Path.cwd()))
 
 
+def is_built_in(path: str) -> bool:
+    """Whether it names one of the package's own baselines, which are written as a user's classes would be."""
+    return path.rpartition(".")[0] == "lightning_bandits.baselines"
+
+
 def find_class(path: str, base: type[Kind]) -> type[Kind]:
     search_working_folder()
     module, _, name = path.rpartition(".")

@@ -12,7 +12,7 @@ from lightning_bandits.core.posterior import Posterior, Timing
 from lightning_bandits.core.randomness import Randomness
 from lightning_bandits.core.state import restore
 from lightning_bandits.core.team import ALONE, Team
-from lightning_bandits.core.types import Examples, Feedback, Rounds, Selection
+from lightning_bandits.core.types import Examples, Feedback, Rounds, Selection, check_unit_rewards
 
 
 def _of_posterior(name: str) -> Any:
@@ -36,6 +36,9 @@ class Agent:
         team: The processes that share this learner.
         kernel: Compiled arithmetic for choosing and for Z.
     """
+
+    checks_rewards = False
+    """Whether to refuse a reward outside 0 to 1, as the logistic loss must."""
 
     explorer, random, rounds_seen = map(_of_posterior, ("explorer", "random", "rounds_seen"))
     timing, discount, team = map(_of_posterior, ("timing", "discount", "team"))
@@ -69,9 +72,15 @@ class Agent:
     def fit(self, examples: Examples) -> None:
         """Add the examples to the history and refit the network."""
         self.posterior.before_refit(self.acting, examples)
-        self.history.append(examples)
+        self.remember(examples)
         if self.refit is not None and len(self.history):
             self.refit.run(self.history, examples, self.team)
+
+    def remember(self, examples: Examples) -> None:
+        """Add the examples to the history."""
+        if self.checks_rewards and examples.reward.is_cpu:  # a GPU's are checked with the results
+            check_unit_rewards(examples.reward)
+        self.history.append(examples)
 
     def update_posterior(self, examples: Examples) -> None:
         self.posterior.after_refit(self.acting, examples, self.history)

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.core.choice import share_best
 from lightning_bandits.core.features import Factor, FactorShape
 from lightning_bandits.core.history import History, Rows
@@ -84,6 +85,8 @@ class Brief:
     lam: float
     nu: float
     loss: Loss
+    history: History
+    settings: Algorithm
 
     @property
     def problem(self) -> Problem:

@@ -57,6 +57,13 @@ class RunModule(LightningModule):
         self._run: dict[str, Any] = {}  # what the rounds so far were played on
         self._earlier_seconds, self._started = 0.0, time.perf_counter()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning notes the name of each hook on the module. nn.Module's checks of that cost as much as a round.
+        if (value is None or type(value) is str) and name in self.__dict__:
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     @property
     def agent(self) -> Agent:
         """A view over the network, the refit, the history and Z, for use without a Trainer."""
@@ -108,7 +115,7 @@ class RunModule(LightningModule):
             raise BanditError(f"The network was built for {sizes}, but this data has {environment.problem.sizes}.")
         elif place != self._place:
             self._move(place)
-        self._posterior_callback().take_over(self.agent.posterior)
+        self._posterior_callback().take_over(self.agent)
 
     def on_fit_start(self) -> None:
         trainer: Any = self.trainer
@@ -175,11 +182,12 @@ class RunModule(LightningModule):
     def _begin(self, problem: Problem, place: Place, window: int | None, rounds: int) -> None:
         self._build(problem, place, window, rounds)
         self.board.clear(self.seeds)
-        self.results.unit_rewards, self._run, self._earlier_seconds = problem.unit_rewards, {}, 0.0
+        self.results.unit_rewards, self._run, self._earlier_seconds = bool(problem.unit_rewards), {}, 0.0
 
     def _build(self, problem: Problem, place: Place, window: int | None, rounds: int) -> Agent:
         self._agent = agent = self.recipe.build(problem, place, window, rounds)
         self._place, self._window, self.refit = place, window, agent.refit or Frozen(agent.network)
+        self._playing = agent  # for the steps, during which a Trainer moves nothing
         self.hparams["dtype"] = str(place.dtype).removeprefix("torch.")
         if isinstance(agent.network, ModuleNetwork):
             self.network, self.other_seeds = agent.network.members[0], agent.network.members[1:]
@@ -207,7 +215,7 @@ class RunModule(LightningModule):
         agent.posterior.in_round = False
         self.board.clear(self.seeds)
         self.board.record(state["results"])
-        self.results.unit_rewards = agent.network.problem.unit_rewards
+        self.results.unit_rewards = bool(agent.network.problem.unit_rewards)
         self._earlier_seconds, self._started = state["seconds"], time.perf_counter()
 
     def _check(self, played: int) -> dict[str, Any]:

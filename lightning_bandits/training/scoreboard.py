@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_bandits.core.agent import Agent
 from lightning_bandits.core.state import join_seeds, take_seeds
+from lightning_bandits.core.types import check_unit_rewards
 from lightning_bandits.distributed import gather
 from lightning_bandits.training.metrics import CumulativeRegret, CumulativeReward
 from lightning_bandits.training.results import Results, spread
@@ -56,6 +57,8 @@ class Scoreboard:
             "loss": agent.refit and agent.refit.latest_loss(),
         }
         own = take_seeds(own, slice(None))
+        if agent.checks_rewards and not agent.network.problem.is_replay:
+            check_unit_rewards(own["columns"]["reward"])
         self.latest = Stretch(**(own if agent.seeds == self.results.seeds else join_seeds(gather(own, trainer))))
         self.recent.append(self.latest)
         self.record(self.latest.columns)

@@ -33,7 +33,7 @@ class MLP(StackedNetwork):
         if isinstance(rounds.candidates, Tensor):
             return rounds.candidates
         assert rounds.context is not None
-        return rounds.context.unsqueeze(2)
+        return rounds.context.flatten(2).unsqueeze(2)
 
     def score(
         self, rounds: Rounds, layers: tuple[str, ...] = (), dropout: Dropout | None = None

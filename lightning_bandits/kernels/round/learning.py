@@ -72,43 +72,58 @@ def _on_rows(
     first, bias, last, last_bias = tensors[0][seed], tensors[1][seed, 0], tensors[2][seed], tensors[3][seed, 0]
     count, (width, size), real = rows.shape[1], first.shape, first.dtype.type
     inputs, offset = np.empty((count, size), first.dtype), seed * (len(reward) // len(rows))
-    played = np.empty(count, np.int64)
+    played, no_mask = np.empty(count, np.int64), np.empty(0, np.bool_)
     for row in range(count):  # a short loop of its own, so that the reads from memory overlap
         played[row], latest[1, seed, row] = arms[offset + rows[seed, row], 0], reward[offset + rows[seed, row]]
         inputs[row, 0] = context[offset + rows[seed, row], 0]
     for row in range(count):
-        source, target = context[offset + rows[seed, row]], inputs[row]
+        source = offset + rows[seed, row]
         for column in range(size):
-            target[column] = source[column]
+            inputs[row, column] = context[source, column]
     hidden = np.dot(inputs, first.T)
     for_bias, for_last = np.zeros((1, width), first.dtype), np.zeros(last.shape, first.dtype)
     for_last_bias, gain = np.zeros((1, len(last)), first.dtype), real(1 / (1 - dropout))
     for row in range(count):
-        arm, earned = played[row], latest[1, seed, row]
+        arm = played[row]
         if not 0 <= arm < len(last):
             return 1
-        values, head, for_head, output = hidden[row], last[arm], for_last[arm], real(0)
-        for unit in range(width):
-            value = values[unit] + bias[unit]
-            values[unit] = real(0) if value < 0 else value * gain
-        if len(kept):
-            own = kept[seed, row]
-            for unit in range(width):
-                values[unit] = values[unit] if own[unit] else real(0)
-        for unit in range(width):
-            output += values[unit] * head[unit]
-        output += last_bias[arm]
-        latest[0, seed, row] = output
-        upstream = real(_error(output, earned, logistic) / count)
-        for_last_bias[0, arm] += upstream
-        for unit in range(width):
-            for_head[unit] += upstream * values[unit]
-        for unit in range(width):
-            pulled = upstream * gain * head[unit]
-            values[unit] = pulled if values[unit] > 0 else real(0)
-            for_bias[0, unit] += values[unit]
+        output = (
+            _activate(hidden[row], bias, gain, last[arm], kept[seed, row] if len(kept) else no_mask) + last_bias[arm]
+        )
+        upstream = real(_error(output, latest[1, seed, row], logistic) / count)
+        latest[0, seed, row], for_last_bias[0, arm] = output, for_last_bias[0, arm] + upstream
+        _backward(hidden[row], upstream, gain, last[arm], for_last[arm], for_bias[0])
     _apply(seed, tensors, rates, (np.dot(hidden.T, inputs), for_bias, for_last, for_last_bias))
     return 0
+
+
+@part
+def _activate(values: np.ndarray, bias: np.ndarray, gain: float, head: np.ndarray, kept: np.ndarray) -> Any:
+    """Turn a row's first products into its hidden values, and give their product with the head."""
+    total = zero = values.dtype.type(0)
+    if len(kept):
+        for unit in range(len(values)):
+            value = values[unit] + bias[unit]
+            values[unit] = value = zero if (value < 0) | (not kept[unit]) else value * gain
+            total += value * head[unit]
+    else:
+        for unit in range(len(values)):
+            value = values[unit] + bias[unit]
+            values[unit] = value = zero if value < 0 else value
+            total += value * head[unit]
+    return total
+
+
+@part
+def _backward(
+    values: np.ndarray, upstream: float, gain: float, head: np.ndarray, for_head: np.ndarray, for_bias: np.ndarray
+) -> None:
+    """Turn a row's hidden values into the gradients of its first products."""
+    for unit in range(len(values)):
+        value, pulled = values[unit], upstream * gain * head[unit]
+        values[unit] = pulled = pulled if value > 0 else values.dtype.type(0)
+        for_head[unit] += upstream * value
+        for_bias[unit] += pulled
 
 
 @routine
