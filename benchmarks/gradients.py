@@ -7,13 +7,13 @@ from benchmarks.plain import block_contexts, full_batch_refit, neuralts_variance
 from benchmarks.timing import in_turns, print_table, settings_for, table_for
 from lightning_bandits.assembly import build_agent, build_network
 from lightning_bandits.core.agent import Agent
+from lightning_bandits.core.contracts import Environment
 from lightning_bandits.core.types import Examples
-from lightning_bandits.environments.table import TableEnvironment
 
 ROWS, CALLS = 5000, 50
 
 
-def _setup(flags: str) -> tuple[Agent, TableEnvironment]:
+def _setup(flags: str) -> tuple[Agent, Environment]:
     recipe, environment = settings_for(flags), table_for(flags).environment([0], torch.device("cpu"), torch.float32)
     return build_agent(recipe, build_network(recipe, environment.problem, [0]), [0]), environment
 

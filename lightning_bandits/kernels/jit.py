@@ -22,12 +22,16 @@ from lightning_bandits.kernels.round import WORK_PER_THREAD
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Numba notices a change to a kernel's own file only, so the folder is named after all that it may call.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 _HOME = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels")
-_FOLDER = _HOME / hashlib.sha256(_SOURCES).hexdigest()[:16]
 
 _THREADED_BY_BLAS = 2**19
+
+
+@cache
+def _folder(package: Path) -> Path:
+    """Numba notices a change to a kernel's own file only, so the folder is named after all that it may call."""
+    sources = [path for folder in (package, Path(__file__).parent) for path in sorted(folder.glob("[!_]*.py"))]
+    return _HOME / hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 
 
 @cache
@@ -57,7 +61,7 @@ class _Cache(FunctionCache):
 def kernel(function: Function, **options: Any) -> Function:
     """For a function that Python calls."""
     compiled, config = _compile(function, **options), vars(numba.config)
-    usual, config["CACHE_DIR"] = config["CACHE_DIR"], str(_FOLDER)
+    usual, config["CACHE_DIR"] = config["CACHE_DIR"], str(_folder(Path(function.__code__.co_filename).parent))
     with suppress(RuntimeError):  # with no folder to write to, each process compiles for itself
         compiled._cache = _Cache(function)
     config["CACHE_DIR"] = usual

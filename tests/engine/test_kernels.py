@@ -205,7 +205,7 @@ def test_an_unknown_item_or_a_narrow_context_is_an_error_and_no_stray_read(rows)
     with pytest.raises(IndexError):
         compiled.select(rounds)
     with pytest.raises(IndexError):
-        compiled.fit(Examples(rounds[rows].played(rounds.arms[:, rows, 0] * 0), rounds.context[:, rows, 0]))
+        compiled.fit(Examples(rounds[rows].played(rounds.arms[:, rows, 0] * 0), rounds.context[:, rows, 0] * 0))
 
 
 def test_an_unknown_arm_or_a_narrow_row_is_an_error_and_no_stray_read():
