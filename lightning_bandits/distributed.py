@@ -8,10 +8,11 @@ import torch.distributed
 from pytorch_lightning import Trainer
 from pytorch_lightning.strategies import DDPStrategy
 
+from lightning_bandits.config.lightning_packages import OneLightning
 from lightning_bandits.errors import BanditError
 
 
-class BanditDDP(DDPStrategy):
+class BanditDDP(OneLightning, DDPStrategy):
     """DDP's launchers and process group, without its wrapper.
 
     The wrapper would average gradients across ranks that hold different seeds, and it does not see the

@@ -6,11 +6,12 @@ from typing import Any
 from pytorch_lightning import Callback, Trainer
 from tqdm import tqdm
 
+from lightning_bandits.config.lightning_packages import OneLightning
 from lightning_bandits.datamodules.base import Batch
 from lightning_bandits.module import BanditModule
 
 
-class Reporter(Callback):
+class Reporter(OneLightning, Callback):
     """Counts the module's reports in rounds, not steps, and moves a progress bar at each.
 
     Args:

@@ -8,6 +8,7 @@ from pytorch_lightning.strategies import SingleDeviceStrategy
 
 from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.callbacks.posterior import PosteriorCallback
+from lightning_bandits.config.lightning_packages import refuse_other_lightning
 from lightning_bandits.core.contracts import Refit
 from lightning_bandits.datamodules.base import RoundStream
 from lightning_bandits.distributed import BanditDDP
@@ -23,6 +24,7 @@ _CALLBACKS = {
 
 
 def check_trainer(trainer: Any, is_fit: bool) -> None:
+    refuse_other_lightning(*trainer.callbacks)
     strategy = trainer.strategy
     if not isinstance(strategy, SingleDeviceStrategy | BanditDDP):
         raise BanditError(
