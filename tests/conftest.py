@@ -1,5 +1,6 @@
 import os
 import shlex
+import sys
 from pathlib import Path
 
 # Set before W&B or torch is imported; child processes inherit them.
@@ -7,8 +8,10 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     MASTER_ADDR="127.0.0.1",
-    GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
     OMP_NUM_THREADS="1",
+)
+os.environ.update(
+    {"linux": {"GLOO_SOCKET_IFNAME": "lo"}, "darwin": {"GLOO_SOCKET_IFNAME": "lo0"}}.get(sys.platform, {})
 )
 # Every test and every process that one starts shares the compiled kernels.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache/kernels"))
@@ -33,6 +36,13 @@ def private_folders(tmp_path_factory, monkeypatch):
         monkeypatch.setenv(name, str(home / name.lower()))
 
 
+@pytest.fixture(autouse=True)
+def outside_slurm(monkeypatch):
+    """Run inside a job, the tests must neither join its tasks nor requeue it."""
+    for name in [name for name in os.environ if name.startswith("SLURM_")]:
+        monkeypatch.delenv(name)
+
+
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
     """Run the command line in this process and in an empty folder; see `CommandLine`."""
@@ -48,7 +58,7 @@ class CommandLine:
         from lightning_bandits.cli import main
 
         try:
-            main([*shlex.split(line), *map(str, more)])
+            main([*shlex.split(line.replace(os.sep, "/")), *map(str, more)])  # shlex would drop Windows's separators
         finally:
             self.out, self.err = self.capsys.readouterr()
 
