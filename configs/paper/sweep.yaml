@@ -1,5 +1,6 @@
 # A W&B sweep over the paper's grid, on tuning seeds and rows. From a checkout:
 #   wandb sweep configs/paper/sweep.yaml
+project: lightning-bandits  # a sweep's runs ignore --wandb.project; `wandb sweep --project` changes it
 program: train.py
 method: grid
 metric: {name: regret/mean, goal: minimize}

@@ -9,9 +9,11 @@ from typing import Any
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
+from lightning_bandits.config.lightning_packages import OneLightning
 from lightning_bandits.datamodules.base import Batch
 from lightning_bandits.distributed import gather
-from lightning_bandits.io import storage
+from lightning_bandits.io import slurm, storage
+from lightning_bandits.io.files import remove_scratch
 from lightning_bandits.module import BanditModule
 
 _AGREE_EVERY = 100  # rounds between two looks at the other ranks' signals and at rank 0's clock
@@ -22,7 +24,7 @@ class _VerifiedIO(TorchCheckpointIO):
         storage.save(Path(path), "checkpoint", checkpoint)
 
 
-class Checkpointer(Callback):
+class Checkpointer(OneLightning, Callback):
     """Keeps one checkpoint that replaces the last only once it has been read back, and saves on a signal too.
 
     Args:
@@ -31,6 +33,8 @@ class Checkpointer(Callback):
         rounds: Rounds between two checkpoints.
         seconds: Seconds between two checkpoints.
         at_end: Whether a run that ends by itself is saved.
+        requeue: Whether a SLURM job is requeued once SIGUSR1 has stopped it. This takes the place of Lightning's
+            handler, which saves in the middle of a round, and to a file that other jobs load.
     """
 
     def __init__(
@@ -40,9 +44,10 @@ class Checkpointer(Callback):
         rounds: int | None = None,
         seconds: float | None = None,
         at_end: bool = True,
+        requeue: bool = True,
     ) -> None:
         self.path, self.identity, self.rounds, self.seconds = Path(path), identity, rounds, seconds
-        self.at_end = at_end
+        self.at_end, self.requeue = at_end, requeue
         self.stopped_by: int | None = None
         """The signal that ended the run early."""
         self.signal: int | None = None
@@ -51,8 +56,12 @@ class Checkpointer(Callback):
 
     def on_train_start(self, trainer: Trainer, module: BanditModule) -> None:  # type: ignore[override]
         self._saved, self._alone = (module.played, time.monotonic()), trainer.world_size == 1
+        self.stopped_by = self.signal = None
+        if trainer.is_global_zero:
+            remove_scratch(self.path.parent, self.path.name)
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+            numbers = signal.SIGINT, signal.SIGTERM, *slurm.requeue_signals()
+            self._handlers = {number: signal.signal(number, self._note) for number in numbers}
 
     def on_train_batch_end(  # type: ignore[override]
         self, trainer: Trainer, module: BanditModule, outputs: Any, batch: Batch, index: int
@@ -71,6 +80,10 @@ class Checkpointer(Callback):
         if module.played > self._saved[0] and (self.at_end or self.stopped_by):
             self.save(trainer, module)
         self._restore_handlers()
+
+    def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:
+        if self.requeue and stage == "fit" and trainer.is_global_zero and self.stopped_by in slurm.requeue_signals():
+            slurm.requeue()
 
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
         self._restore_handlers()

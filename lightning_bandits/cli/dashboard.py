@@ -1,19 +1,20 @@
 """`lightning-bandits dashboard`"""
 
-import os
-
 from lightning_bandits.cli.flags import parse
 from lightning_bandits.config.settings import Settings
 from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments.reports.dashboard import build_dashboard
+from lightning_bandits.experiments.wandb_account import logged_in, user_settings
+from lightning_bandits.experiments.wandb_settings import PROJECT
 
 
 class DashboardSettings(Settings):
-    """Build the W&B dashboard: regret curves with bands by algorithm, and a table of results."""
+    """Build the W&B dashboard: regret curves with bands, a run each, and a table of results."""
 
     entity: str
     """Your W&B user or team."""
-    project: str = "lightning-bandits"
+    project: str | None = None
+    """By default the one that runs log to."""
     datasets: list[str] = []
     """Show only these data sets, as in [statlog]. By default, all."""
     save: bool = False
@@ -22,15 +23,13 @@ class DashboardSettings(Settings):
 
 def main(argv: list[str]) -> None:
     settings = parse(DashboardSettings, argv, "lightning-bandits dashboard")
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    workspace = build_dashboard(settings.entity, settings.project, settings.datasets)
+    own_project = user_settings().project
+    workspace = build_dashboard(settings.entity, settings.project or own_project or PROJECT, settings.datasets)
     for section in workspace.sections:
         print(f"{section.name}: {len(section.panels)} panels")
     if not settings.save:
         print("Nothing was sent. Add --save to put it in W&B.")
         return
-    from lightning_bandits.experiments.tracking import logged_in
-
     if not logged_in():
         raise BanditError("--save needs a login: run `wandb login`, or set WANDB_API_KEY.")
     try:

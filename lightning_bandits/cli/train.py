@@ -6,9 +6,11 @@ from pathlib import Path
 
 from lightning_bandits.cli.flags import parse
 from lightning_bandits.experiments.settings import RunSettings
+from lightning_bandits.io.slurm import requeuing
 from lightning_bandits.io.text import for_terminal
 
 
+@requeuing()
 def main(argv: list[str]) -> None:
     settings = parse(RunSettings, argv, "lightning-bandits train", default_config="plugts.yaml")
     # Imported only now, so that --help and a mistake in the settings are answered at once.

@@ -1,10 +1,4 @@
-"""What a run will take: its memory, before any is spent, and its threads."""
-
-from contextlib import suppress
-from pathlib import Path
-
-import psutil
-import torch
+"""What a run will take: its memory, before any is spent, and its arithmetic."""
 
 from lightning_bandits.assembly import build_network
 from lightning_bandits.core.features import choose_layers
@@ -12,10 +6,14 @@ from lightning_bandits.core.precision import entries
 from lightning_bandits.core.types import Problem
 from lightning_bandits.datamodules.base import RoundStream
 from lightning_bandits.errors import BanditError
+from lightning_bandits.experiments.memory import free_memory
 from lightning_bandits.experiments.settings import RunSettings
 from lightning_bandits.experiments.threads import choose_threads, count_weights, use_threads
 
-__all__ = ["check_memory", "choose_threads", "count_weights", "free_memory", "use_threads"]
+__all__ = ["check_memory", "choose_threads", "count_weights", "count_work", "free_memory", "use_threads"]
+
+_LONG_HISTORY = 5_000  # rows, halfway through a run of the default length
+_TOO_LARGE_TO_BUILD = 10**8  # before its memory has been checked
 
 
 def check_memory(settings: RunSettings, stream: RoundStream, seeds: int, available: int) -> None:
@@ -27,7 +25,7 @@ def check_memory(settings: RunSettings, stream: RoundStream, seeds: int, availab
     scored = min(batch, 512) * (1 if problem.item_features is None and problem.context_size else problem.arms)
     # Beside the weights: w_1, the average, Adam's two moments and a gradient. A checkpoint copies the history.
     needs = {
-        "the networks (lower --network.hidden)": 6 * size * count_weights(settings, problem),
+        "the networks (lower --network.hidden)": 6 * size * _weights(settings, problem),
         "the history (set --refit.window, or lower --rounds or --data.initial)": (
             2 * rows * (size * (problem.context_size + problem.candidate_size + 1) + 8)
         ),
@@ -50,14 +48,19 @@ def check_memory(settings: RunSettings, stream: RoundStream, seeds: int, availab
         )
 
 
-def free_memory(device: torch.device, processes: int) -> int:
-    """Bytes for one process, within a container's limit if there is one."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    available = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return available // processes
+def count_work(settings: RunSettings, problem: Problem) -> int:
+    """About how many multiply-adds one seed needs for a step of the refit and a round's scores."""
+    options = settings.refit
+    rows = (options.window or _LONG_HISTORY) if options.batches == "full" else options.batch_size
+    scored = 1 if problem.is_table else problem.arms
+    work = _weights(settings, problem) * (scored + 3 * rows * (options.solver == "gradient"))
+    return work if work > _TOO_LARGE_TO_BUILD else work + scored * _precision_entries(settings, problem)
+
+
+def _weights(settings: RunSettings, problem: Problem) -> int:
+    if settings.network.class_path is None:
+        return count_weights(settings, problem)
+    return sum(weight.numel() for weight in build_network(settings, problem, [0]).weights)
 
 
 def _precision_entries(settings: RunSettings, problem: Problem) -> int:

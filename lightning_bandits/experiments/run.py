@@ -1,5 +1,6 @@
 """One run: from its settings to a folder of results."""
 
+import json
 import logging
 import math
 from dataclasses import dataclass
@@ -14,12 +15,15 @@ from lightning_bandits.callbacks import Checkpointer, Reporter
 from lightning_bandits.datamodules import BanditDataModule
 from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments import resources, resuming
+from lightning_bandits.experiments.accelerator import fitted
 from lightning_bandits.experiments.data import load_data
+from lightning_bandits.experiments.dataset_names import name_dataset
+from lightning_bandits.experiments.folders import choose_folder, folder_before_requeue
 from lightning_bandits.experiments.reports import run_folder
 from lightning_bandits.experiments.settings import RunSettings
 from lightning_bandits.experiments.tracking import WandbRun, resolve_mode
-from lightning_bandits.experiments.trainer import build_trainer, fit, trainer_options
-from lightning_bandits.io.files import claim_folder
+from lightning_bandits.experiments.trainer import build_trainer, fit, is_first_rank, trainer_options
+from lightning_bandits.io.files import remove_scratch
 from lightning_bandits.io.text import for_terminal
 from lightning_bandits.module import BanditModule
 from lightning_bandits.training.checks import obstacle_to_one_learner
@@ -41,26 +45,37 @@ def run(
     data: BanditDataModule | None = None,
     folder: Path | None = None,
     final_checkpoint: bool = True,
+    dataset: str | None = None,
 ) -> Outcome | None:
     """Play the run and write its folder. Ranks above 0 return nothing.
 
-    `data` is used in place of loading it again, and `folder` as it is, without claiming a new one.
+    `data` is used in place of loading it again, and `folder` as it is, without claiming a new one. `dataset` is
+    a comparison's name for the data, which loggers get.
     """
     options = trainer_options(settings.trainer)
-    trainer = build_trainer(options)
-    if not trainer.is_global_zero:
+    if not (is_first := is_first_rank(options)):
         logging.getLogger("lightning_bandits").setLevel(logging.ERROR)
-    data = data or load_data(settings)
+    checkpoint = settings.ckpt_path
+    if folder is None and (folder := folder_before_requeue(settings)):
+        if (folder / run_folder.SUMMARY).exists():
+            summary = json.loads((folder / run_folder.SUMMARY).read_bytes())
+            return Outcome(folder, summary, True, None) if is_first else None
+        if (folder / run_folder.CHECKPOINT).exists():
+            checkpoint = folder / run_folder.CHECKPOINT
+    is_given, data = data is not None, data or load_data(settings)
+    trainer = build_trainer(fitted(options, settings, data))
     module = prepare(settings, data, trainer)
-    if settings.ckpt_path is not None:
-        module.resume_from = resuming.load_checkpoint(settings.ckpt_path, settings, data)
+    if checkpoint is not None:
+        module.resume_from = resuming.load_checkpoint(checkpoint, settings, data)
     tracker = None
-    if trainer.is_global_zero:
+    if is_first:
         mode = resolve_mode(settings.wandb.mode)
-        folder = folder or _choose_folder(settings, data)
-        module.config = config = run_folder.write_config(folder, settings)
+        folder = folder or choose_folder(settings, data.name)
+        remove_scratch(folder)
+        module.config = run_folder.write_config(folder, settings) | name_dataset(settings, data, is_given, dataset)
         if mode != "disabled":
-            tracker = WandbRun(settings.wandb, mode, folder, config | {"dataset": data.name})
+            tracker = WandbRun(settings.wandb, mode, folder, module.config, "train" if dataset is None else "cell")
+            tracker.board = module.board if settings.wandb.seed_curves else None
             trainer.loggers = [*trainer.loggers, tracker]
     checkpointer = Checkpointer(
         (folder or Path()) / run_folder.CHECKPOINT,
@@ -68,23 +83,19 @@ def run(
         settings.checkpoint_every,
         settings.checkpoint_seconds,
         final_checkpoint,
+        requeue=False,  # the command does, once W&B has finished
     )
-    every = None if "log_every_n_steps" in options else settings.log_every
-    trainer.log_every_n_steps = options.get("log_every_n_steps", max(1, settings.log_every // data.delay))  # type: ignore[attr-defined]
-    has_bar = options.get("enable_progress_bar") is not False and trainer.progress_bar_callback is None
-    callbacks = [*trainer.callbacks, Reporter(every, has_bar)]  # type: ignore[attr-defined]
-    trainer.callbacks = callbacks + [checkpointer] * (options.get("enable_checkpointing") is not False)  # type: ignore[attr-defined]
-    for callback in callbacks:
-        if isinstance(callback, ModelCheckpoint) and callback.dirpath is None and folder is not None:
-            callback.dirpath = folder.resolve() / run_folder.CHECKPOINT.parent
+    _add_callbacks(trainer, options, settings.log_every, data.delay, checkpointer)
     summary = None
     try:
         fit(trainer, module, data)
-        if folder is None or not trainer.is_global_zero:
+        if folder is None or not is_first:
             return None
         if checkpointer.stopped_by:
             return Outcome(folder, {"rounds": module.played}, False, checkpointer.stopped_by)
         summary = run_folder.write_results(folder, settings, module)
+        if tracker is not None and settings.wandb.policy:
+            tracker.log_policy(folder / run_folder.POLICY)
         return Outcome(folder, summary, True, checkpointer.signal)
     finally:
         if tracker is not None:
@@ -124,14 +135,14 @@ def _choose_share(settings: RunSettings, data: BanditDataModule, ranks: int) -> 
     return "seeds"
 
 
-def _choose_folder(settings: RunSettings, data: BanditDataModule) -> Path:
-    """A new folder, unless the run goes on in the one that its checkpoint is in."""
-    if settings.ckpt_path is not None:
-        own = settings.ckpt_path.parent.parent
-        unfinished = not (own / run_folder.SUMMARY).exists()
-        wanted = unfinished if settings.output_dir is None else settings.output_dir.resolve() == own.resolve()
-        if wanted and (own / run_folder.CONFIG).exists():
-            if not unfinished:  # it is about to be: a folder with a summary counts as whole
-                (own / run_folder.SUMMARY).replace(own / f"earlier-{run_folder.SUMMARY}")
-            return own
-    return claim_folder(settings.output_dir, f"{settings.algorithm}-{data.name}")
+def _add_callbacks(
+    trainer: Any, options: dict[str, Any], log_every: int, delay: int, checkpointer: Checkpointer
+) -> None:
+    every = None if "log_every_n_steps" in options else log_every
+    trainer.log_every_n_steps = options.get("log_every_n_steps", max(1, log_every // delay))
+    has_bar = options.get("enable_progress_bar") is not False and trainer.progress_bar_callback is None
+    for callback in trainer.callbacks:
+        if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
+            callback.dirpath = checkpointer.path.parent.resolve()
+    saving = [checkpointer] * (options.get("enable_checkpointing") is not False)
+    trainer.callbacks = [*trainer.callbacks, Reporter(every, has_bar), *saving]

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -12,6 +13,9 @@ from typing import Any
 
 from lightning_bandits.errors import BanditError
 
+RUNS = Path("runs")
+_ABANDONED_SECONDS = 3600  # a writer may be on another machine, so only time tells that it is gone
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -19,6 +23,7 @@ def replacing(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".{os.getpid()}-{threading.get_ident()}-{path.name}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        remove_scratch(path.parent, path.name, _ABANDONED_SECONDS)
         yield scratch
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
@@ -28,6 +33,16 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             scratch.unlink()
+
+
+def remove_scratch(folder: Path, name: str | None = None, idle_seconds: float = 0) -> None:
+    """Remove what killed processes left of the file `name`, or of any, once it has been untouched for so long."""
+    pattern = re.compile(rf"\.\d+-\d+-{'.+' if name is None else re.escape(name)}")
+    for scratch in folder.glob(".*-*-*"):
+        with suppress(OSError):
+            is_idle = not idle_seconds or time.time() - scratch.stat().st_mtime > idle_seconds
+            if is_idle and pattern.fullmatch(scratch.name):
+                scratch.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -46,7 +61,7 @@ def claim_folder(wanted: Path | None, name: str) -> Path:
     `runs/<name>-<time>`.
     """
     stem = "".join(letter if letter.isalnum() else "-" for letter in name)
-    base = wanted or Path("runs") / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    base = wanted or RUNS / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
     if base.name in ("", ".."):
         base = base.resolve() / stem
     for attempt in itertools.count(1):

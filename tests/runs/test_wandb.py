@@ -1,19 +1,50 @@
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import wandb
 import yaml
+from wandb.sdk.lib.wbauth import write_netrc_auth
 
 from lightning_bandits.cli.flags import parse
 from lightning_bandits.config.files import PRESETS
 from lightning_bandits.errors import BanditError
+from lightning_bandits.experiments.data import load_data
+from lightning_bandits.experiments.dataset_names import name_dataset
 from lightning_bandits.experiments.reports.dashboard import build_dashboard
 from lightning_bandits.experiments.settings import RunSettings
 from lightning_bandits.experiments.tracking import resolve_mode
 
 KEYS = "round,regret/mean,regret/low,regret/high,reward/mean,posterior/std,refit/loss,speed/rounds_per_second"
+MADE_UP_KEY = "0123456789" * 4
+
+
+@pytest.fixture
+def no_account(monkeypatch, tmp_path):
+    """For tests that only ask what the mode would be. They start no run."""
+    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_IDENTITY_TOKEN_FILE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """Each run as W&B understood it, and what was `asked`. It is offline whatever was asked."""
+    runs = []
+
+    def init(*, settings, real=wandb.init, **options):
+        run = real(settings=settings.model_copy(update={"mode": "offline"}), **options)
+        facts = {name: getattr(run, name) for name in ("id", "project", "group", "name", "tags")}
+        runs.append(SimpleNamespace(asked=settings, config=dict(run.config), **facts))
+        return run
+
+    monkeypatch.setattr(wandb, "init", init)
+    return runs
 
 
 def read_back(folder, keys):
@@ -22,18 +53,23 @@ def read_back(folder, keys):
     return json.loads(subprocess.check_output(command))["rows"]
 
 
+@pytest.mark.slow
 def test_the_offline_run_matches_the_summary(cli):
-    folder = cli.train("--wandb.mode offline --rounds 130 --log_every 50")
+    folder = cli.train("--wandb.mode offline --rounds 130 --log_every 50 --seed 7 --wandb.seed_curves --wandb.policy")
     summary = json.loads((folder / "summary.json").read_text())
-    rows = read_back(folder, f"{KEYS},arm_share/0,arm_share/1,arm_share/2")
+    rows = read_back(folder, f"{KEYS},arm_share/0,arm_share/1,arm_share/2,regret_by_seed/7,regret_by_seed/8")
     assert [row["round"] for row in rows] == [50, 100, 130]
     last, regret = rows[-1], summary["total_regret"]
     assert (last["regret/mean"], last["reward/mean"]) == (regret["mean"], summary["total_reward"]["mean"])
     assert last["regret/high"] - last["regret/low"] == pytest.approx(2 * regret["stderr"])
     assert sum(last[f"arm_share/{arm}"] for arm in range(3)) == pytest.approx(1)
     assert all(last[key] > 0 for key in KEYS.split(","))
+    assert [last["regret_by_seed/7"], last["regret_by_seed/8"]] == regret["per_seed"]
+    staged = [path.read_bytes() for path in Path(os.environ["WANDB_DATA_DIR"]).rglob("*") if path.is_file()]
+    assert staged == [(folder / "policy.pt").read_bytes()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("broken", ["init", "log", "finish"])
 def test_a_run_outlives_wandb(cli, monkeypatch, broken):
     def fail(*arguments, **options):
@@ -46,17 +82,84 @@ def test_a_run_outlives_wandb(cli, monkeypatch, broken):
     assert (folder / "results.csv").read_text() == expected and (folder / "summary.json").exists()
 
 
-def test_auto_is_online_only_with_a_login(monkeypatch, tmp_path):
-    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_IDENTITY_TOKEN_FILE"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+@pytest.mark.parametrize("host", [None, "https://wandb.example.org:8443"], ids=["default", "self-hosted"])
+def test_auto_is_online_only_with_a_login_for_the_server_in_use(no_account, host):
+    """The login is stored by the functions that `wandb login` stores it with."""
+    write_netrc_auth(host="https://another.example.org", api_key=MADE_UP_KEY)
     assert resolve_mode("auto") == "offline"
     with pytest.raises(BanditError, match="wandb login"):
         resolve_mode("online")
-    (tmp_path / "netrc").write_text("machine api.wandb.ai login user password made-up\n")
+    write_netrc_auth(host=host or wandb.Settings().base_url, api_key=MADE_UP_KEY)
+    if host:
+        assert resolve_mode("auto") == "offline"
+        files = wandb.Settings(settings_system=f"{os.environ['WANDB_CONFIG_DIR']}/settings").read_system_settings()
+        files.set("base_url", host, globally=True)
+        files.save()
     assert resolve_mode("auto") == "online"
-    monkeypatch.setenv("WANDB_MODE", "offline")
+
+
+@pytest.mark.parametrize(("value", "mode"), [("dryrun", "offline"), ("disabled", "disabled"), ("run", "online")])
+def test_the_mode_variable_is_followed(no_account, monkeypatch, value, mode):
+    monkeypatch.setenv("WANDB_API_KEY", MADE_UP_KEY)
+    monkeypatch.setenv("WANDB_MODE", value)
+    assert resolve_mode("auto") == mode
+
+
+def test_a_mode_or_a_key_that_wandb_refuses_is_named(no_account, monkeypatch):
+    write_netrc_auth(host=wandb.Settings().base_url, api_key="cut-short")
     assert resolve_mode("auto") == "offline"
+    monkeypatch.setenv("WANDB_MODE", "ofline")
+    with pytest.raises(BanditError, match=r"WANDB_ variables.*mode.*'offline'"):
+        resolve_mode("auto")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["offline", "disabled"])
+def test_wandbs_own_commands_keep_a_logged_in_run_from_uploading(no_account, command):
+    write_netrc_auth(host=wandb.Settings().base_url, api_key=MADE_UP_KEY)
+    subprocess.run([sys.executable, "-m", "wandb", command], env=os.environ | {"WANDB_MODE": "offline"}, check=True)
+    assert resolve_mode("auto") == command
+
+
+@pytest.mark.slow
+def test_flags_win_over_wandbs_variables_which_win_over_our_defaults(cli, monkeypatch, started):
+    cli.train("--wandb.mode offline --output_dir plain")
+    for name, value in {"PROJECT": "mine", "RUN_GROUP": "week-3", "NAME": "first", "TAGS": "a,b"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    cli.train("--wandb.mode offline")
+    cli.train("--wandb.mode offline --wandb.project other --wandb.group g --wandb.tags [c]")
+    assert [(run.project, run.group, run.name, run.tags) for run in started] == [
+        ("lightning-bandits", "plugts on wine", "plain", ()),
+        ("mine", "week-3", "first", ("a", "b")),
+        ("other", "g", "first", ("a", "b", "c")),
+    ]
+
+
+def test_two_data_sets_of_one_kind_have_two_names(tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "sales.csv").write_text(f"x,class\n{ord(folder)},u\n" + "2,v\n3,u\n" * 5)
+    sources = [
+        {"name": "wheel"},
+        {"name": "wheel", "delta": 0.5},
+        *({"path": tmp_path / f"{n}/sales.csv"} for n in "ab"),
+    ]
+    runs = [RunSettings.read({"data": source}) for source in sources]
+    names = [name_dataset(settings, load_data(settings), False, None)["dataset"] for settings in runs]
+    assert names[:2] == ["wheel", "wheel (delta 0.5)"] and len(set(names)) == 4 and names[2].startswith("sales (")
+
+
+@pytest.mark.slow
+def test_online_a_run_that_goes_on_in_its_folder_continues_its_wandb_run(cli, monkeypatch, started):
+    monkeypatch.setenv("WANDB_API_KEY", MADE_UP_KEY)
+    flags = "--wandb.mode online --log_every 20"
+    cli.train(f"{flags} --output_dir run --rounds 40")
+    resume = f"{flags} --ckpt_path run/checkpoints/last.ckpt"
+    cli.train(f"{resume} --output_dir run")
+    cli.train(f"{resume} --output_dir branch --rounds 80")
+    first, resumed, branch = started
+    assert [run.asked.mode for run in started] == ["online"] * 3
+    assert (resumed.id, resumed.asked.resume) == (first.id, "allow") and branch.id != first.id
 
 
 def test_the_sweep_makes_a_valid_command_over_the_papers_grid():
@@ -68,13 +171,15 @@ def test_the_sweep_makes_a_valid_command_over_the_papers_grid():
         "",
     )
     assert (settings.lam, settings.nu, settings.network.kind) == (0.01, 1e-5, "blocks")
-    assert sweep["metric"]["name"] in KEYS.split(",")
+    assert sweep["metric"]["name"] in KEYS.split(",") and sweep["project"] == "lightning-bandits"
 
 
 def test_the_dashboard_plots_what_is_logged(cli):
     workspace = build_dashboard("team", "project", ["statlog"])
     plotted = {key for section in workspace.sections for panel in section.panels for key in getattr(panel, "y", [])}
     assert {"regret/mean", "regret/low", "regret/high"} <= plotted <= {*KEYS.split(","), "reward/low", "reward/high"}
-    assert "statlog" in workspace._to_model().spec.model_dump_json()
+    saved = workspace._to_model().spec.model_dump_json()
+    assert all(word in saved for word in ("statlog", "dataset_name", "jobType"))
+    assert not workspace.runset_settings.groupby and workspace.settings.max_runs >= 30  # Table 5's runs, none averaged
     cli("dashboard --entity team")
     assert "Nothing was sent" in cli.out
