@@ -143,6 +143,6 @@ def _add_callbacks(
     has_bar = options.get("enable_progress_bar") is not False and trainer.progress_bar_callback is None
     for callback in trainer.callbacks:
         if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
-            callback.dirpath = checkpointer.path.parent.resolve()
+            callback.dirpath = str(checkpointer.path.parent.resolve())  # it is saved, and a Path would not load
     saving = [checkpointer] * (options.get("enable_checkpointing") is not False)
     trainer.callbacks = [*trainer.callbacks, Reporter(every, has_bar), *saving]

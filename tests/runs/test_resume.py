@@ -28,6 +28,13 @@ def test_an_extended_run_is_the_longer_run(cli, flags):
     assert (extended / "results.csv").read_text() == (whole / "results.csv").read_text()
 
 
+def test_what_lightnings_model_checkpoint_wrote_in_a_run_resumes(cli):
+    saver = "[{class_path: ModelCheckpoint, init_args: {every_n_train_steps: 25}}]"
+    whole = cli.train(f"--trainer.callbacks '{saver}'")
+    resumed = cli.train(f"--ckpt_path {whole}/checkpoints/epoch=0-step=50.ckpt")
+    assert resumed != whole and (resumed / "results.csv").read_text() == (whole / "results.csv").read_text()
+
+
 def test_a_finished_run_resumes_to_the_same_results(cli):
     first = cli.train()
     assert (cli.train(f"--ckpt_path {first / LAST}") / "results.csv").read_text() == (first / "results.csv").read_text()
