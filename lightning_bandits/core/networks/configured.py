@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -30,12 +30,13 @@ def configured_network(
     """One module per seed: an object and copies of it, or what a constructor makes of the sizes that it names."""
     options, items = settings.network, problem.item_features
     own = find_class(str(options.class_path), nn.Module) if own is None else own
+    if isinstance(own, type) and issubclass(own, Network):  # it holds all the seeds itself
+        known = problem.sizes | {"settings": settings, "problem": problem, "seeds": list(seeds)}
+        return construct(own, _asked(own, known) | options.init_args).to(device, dtype)
     if isinstance(own, nn.Module):
         modules = [own, *(copy.deepcopy(own) for _ in seeds[1:])]
     else:
-        asked = inspect.signature(own).parameters
-        arguments = {name: size for name, size in problem.sizes.items() if name in asked} | options.init_args
-        modules = [_seeded(own, arguments, seed) for seed in seeds]
+        modules = [_seeded(own, _asked(own, problem.sizes) | options.init_args, seed) for seed in seeds]
     probes = []
     for module in modules:
         if any(map(nn.parameter.is_lazy, module.parameters())):
@@ -55,6 +56,11 @@ def blank_round(problem: Problem, device: torch.device, dtype: torch.dtype) -> R
     else:
         blank = Rounds(zeros if problem.example is None else problem.example, None, torch.zeros(1, dtype=torch.long))
     return blank.map(lambda values: values[None, None].to(device, dtype if values.is_floating_point() else None))
+
+
+def _asked(make: Callable[..., nn.Module], known: Mapping[str, object]) -> dict[str, object]:
+    parameters = inspect.signature(make).parameters
+    return {name: value for name, value in known.items() if name in parameters}
 
 
 def _seeded(make: Callable[..., nn.Module], arguments: dict[str, object], seed: int) -> nn.Module:
