@@ -3,10 +3,12 @@
 import hashlib
 import json
 import logging
+import shutil
 import time
+from contextlib import suppress
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 from lightning_fabric import Fabric
 from lightning_fabric.strategies import DDPStrategy
@@ -17,6 +19,7 @@ from lightning_bandits.distributed import explaining_lost_ranks
 from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments.comparison_settings import Cell, CompareSettings, plan_cells, slug
 from lightning_bandits.experiments.data import load_data
+from lightning_bandits.experiments.own_code import class_digest, library_digest, traceback_to_show
 from lightning_bandits.experiments.reports import run_folder
 from lightning_bandits.experiments.reports.comparison import CellResult, write_comparison
 from lightning_bandits.experiments.resuming import data_identity
@@ -24,7 +27,7 @@ from lightning_bandits.experiments.run import run
 from lightning_bandits.experiments.settings import RunSettings
 from lightning_bandits.experiments.tracking import resolve_mode
 from lightning_bandits.experiments.trainer import count_ranks, quiet_lightning, trainer_options
-from lightning_bandits.experiments.tuning import data_changes, try_point
+from lightning_bandits.experiments.tuning import Trial, best_point, data_changes, try_point
 from lightning_bandits.io.files import write_json
 from lightning_bandits.io.text import for_terminal
 
@@ -44,6 +47,7 @@ def compare(settings: CompareSettings) -> tuple[Path, list[CellResult]] | None:
     fabric, trainer = _launch(settings)
     runner = _CellRunner(settings, folder / "cells", trainer, resolve_mode(cells[0].settings().wandb.mode))
     rank, ranks = (fabric.global_rank, fabric.world_size) if fabric else (0, 1)
+    runner.read_code(cells)
     finished = [runner.attempt(cell) for cell in cells[rank::ranks]]
     if fabric:
         with explaining_lost_ranks():
@@ -72,12 +76,19 @@ def _launch(settings: CompareSettings) -> tuple[Fabric | None, Tree]:
 
 class _CellRunner:
     def __init__(self, comparison: CompareSettings, folder: Path, trainer: Tree, wandb_mode: str) -> None:
-        self.tuning, self.folder = comparison.tuning, folder
+        self.tuning, self.forces, self.folder = comparison.tuning, comparison.forces, folder
         self.common: Tree = {"trainer": trainer, "wandb": {"mode": wandb_mode}}
         if trainer.get("devices"):
             self.common["threads"] = 1
         self._loaded: dict[str, BanditDataModule] = {}
         self._dataset = ""
+        self._class_digest = cache(class_digest)  # a file may be edited while its earlier import is still playing
+
+    def read_code(self, cells: list[Cell]) -> None:
+        """Before anything plays, since a class's own variables may change as it does."""
+        for cell in cells:
+            with suppress(Exception):  # the cell fails with it in its turn
+                self._code(cell.settings())
 
     def attempt(self, cell: Cell) -> CellResult:
         try:
@@ -86,7 +97,7 @@ class _CellRunner:
             raise
         except Exception as error:
             cause = str(error) if isinstance(error, BanditError) else f"{type(error).__name__}: {error}"
-            _log.error(for_terminal(f"{cell.label} failed: {cause}"))
+            _log.error("\n".join(map(for_terminal, [f"{cell.label} failed: {cause}", *traceback_to_show(error)])))
             return CellResult(cell.dataset, cell.algorithm, error=cause)
 
     def _play(self, cell: Cell) -> CellResult:
@@ -94,9 +105,13 @@ class _CellRunner:
             self._dataset, self._loaded = cell.dataset, {}
         is_tuned = self.tuning.grid or self.tuning.grids
         for_tuning, for_report = data_changes(cell, self.tuning, self._load) if is_tuned else ({}, {})
-        point = self._tune(cell, merge(for_tuning, self.common)) if cell.candidates else {}
+        point, sweeps = (
+            best_point(cell, self._try(cell, merge(for_tuning, self.common))) if cell.candidates else ({}, {})
+        )
         settings = cell.settings(point, merge(for_report, self.common))
         folder = self.folder / f"{cell.slug}--{self._digest(settings)}"
+        if self.forces(cell.algorithm) and folder.exists():
+            shutil.rmtree(folder)
         if (folder / run_folder.SUMMARY).exists():
             _log.info(for_terminal(f"{cell.label}: already finished"))
         else:
@@ -111,23 +126,23 @@ class _CellRunner:
                 (folder / run_folder.SUMMARY).unlink()
                 raise BanditError(f"A callback or a time limit ended it at round {outcome.summary['rounds']:,}.")
             _log.info(for_terminal(" ".join(run_folder.describe(outcome.summary).split())))
-        return CellResult(cell.dataset, cell.algorithm, folder, {key: str(value) for key, value in point.items()})
+        tuned = {key: str(value) for key, value in point.items()}
+        return CellResult(cell.dataset, cell.algorithm, folder, tuned, sweeps=sweeps)
 
-    def _tune(self, cell: Cell, changes: Tree) -> Tree:
-        """The best point. Each trial is written down at once, so a restart repeats none."""
+    def _try(self, cell: Cell, changes: Tree) -> list[Trial]:
+        """A trial for each candidate. Each is written down at once, so a restart repeats none."""
         path = self.folder / f"{cell.slug}--tuning.json"
-        trials: dict[str, Any] = json.loads(path.read_bytes()) if path.exists() else {}
-        costs = []
-        for point in cell.candidates:
-            settings = cell.settings(point, changes)
-            if (key := self._digest(settings)) not in trials:
-                started, cost = time.perf_counter(), try_point(settings, self._load)
-                trials[key] = {"point": point, "cost": cost, "seconds": time.perf_counter() - started}
+        trials: dict[str, Trial] = json.loads(path.read_bytes()) if path.exists() else {}
+        keys = [self._digest(cell.settings(point, changes)) for point in cell.candidates]
+        if self.forces(cell.algorithm):
+            trials = {key: trial for key, trial in trials.items() if key not in keys}
+        for key, point in zip(keys, cell.candidates, strict=True):
+            if key not in trials:
+                trial: Trial = {"point": point}
+                started, cost = time.perf_counter(), try_point(cell.settings(point, changes), self._load, trial)
+                trials[key] = trial | {"cost": cost, "seconds": time.perf_counter() - started}
                 write_json(path, trials)
-            costs.append(trials[key]["cost"])
-        if not (finite := [cost for cost in costs if cost is not None]):
-            raise BanditError("The refit diverged at every point of the grid.")
-        return cell.candidates[costs.index(min(finite))]
+        return [trials[key] for key in keys]
 
     def _load(self, settings: RunSettings) -> BanditDataModule:
         key = repr(settings.model_dump(include={"data", "rounds", "delay"}))
@@ -138,8 +153,12 @@ class _CellRunner:
         return self._loaded[key]
 
     def _digest(self, settings: RunSettings) -> str:
-        """Tells runs apart, so that changed settings or data neither reuse a result nor overwrite it."""
+        """Tells runs apart, so that changed settings, data or code neither reuse a result nor overwrite it."""
         decisive = settings.model_dump(mode="json", exclude={*_BOOKKEEPING, "data"}, exclude_defaults=True)
         data = self._load(settings)
-        text = json.dumps([decisive, data_identity(settings, data), data.delay], sort_keys=True)
+        text = json.dumps([decisive, data_identity(settings, data), data.delay, self._code(settings)], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+    def _code(self, settings: RunSettings) -> list[str]:
+        paths = filter(None, [*settings.class_paths, settings.data.class_path])
+        return [library_digest(), *map(self._class_digest, paths)]

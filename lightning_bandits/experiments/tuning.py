@@ -1,19 +1,25 @@
 """Choosing a point of a cell's grid on other seeds and, where there are any to spare, other data."""
 
+import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from lightning_bandits.config.files import Tree, merge
 from lightning_bandits.datamodules import BanditDataModule, ReplayDataModule, TableDataModule
 from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments.comparison_settings import Cell, TuningSettings
+from lightning_bandits.experiments.own_code import traceback_to_show
+from lightning_bandits.experiments.reports.sensitivity import Sweep
 from lightning_bandits.experiments.run import prepare
 from lightning_bandits.experiments.settings import RunSettings
 from lightning_bandits.experiments.trainer import build_trainer, fit, trainer_options
+from lightning_bandits.io.text import for_terminal
 
 _log = logging.getLogger(__name__)
 
 Loader = Callable[[RunSettings], BanditDataModule]
+Trial = dict[str, Any]
 
 
 def data_changes(cell: Cell, tuning: TuningSettings, load: Loader) -> tuple[Tree, Tree]:
@@ -33,16 +39,46 @@ def data_changes(cell: Cell, tuning: TuningSettings, load: Loader) -> tuple[Tree
     return for_tuning, {}
 
 
-def try_point(settings: RunSettings, load: Loader) -> float | None:
-    """The mean regret, or minus the mean reward where regret is unknown. None if the refit diverges."""
+def try_point(settings: RunSettings, load: Loader, record: Trial | None = None) -> float | None:
+    """The mean regret, or minus the mean reward where regret is unknown. None if the refit diverges.
+
+    `record` is given each seed's total and a digest of the rewards, or the error.
+    """
     trainer, data = build_trainer(trainer_options(settings.trainer)), load(settings)
-    module = prepare(settings, data, trainer)
+    module, record = prepare(settings, data, trainer), {} if record is None else record
     try:
         fit(trainer, module, data)
     except BanditError as error:
-        if not hasattr(module, "agent"):
+        if not hasattr(module, "agent") or traceback_to_show(error):
             raise
-        _log.warning(f"A point of the grid is dropped. {error}")
+        _log.warning(for_terminal(f"A point of the grid is dropped. {error}"))
+        record["error"] = str(error)
         return None
-    summary = module.results.summary()
-    return summary["total_regret"]["mean"] if "total_regret" in summary else -summary["total_reward"]["mean"]
+    summary, rewards = module.results.summary(), module.results.columns["reward"]
+    total = summary.get("total_regret") or summary["total_reward"]
+    record |= {"per_seed": total["per_seed"], "rewards": hashlib.sha256(rewards.numpy().tobytes()).hexdigest()[:16]}
+    return total["mean"] if "total_regret" in summary else -total["mean"]
+
+
+def best_point(cell: Cell, trials: Sequence[Trial]) -> tuple[Tree, dict[str, Sweep]]:
+    """The point of least cost, and the trials along each setting from there. There is a trial for each candidate.
+
+    A setting whose values all earned the same rewards, round by round, is left as the algorithm has it.
+    """
+    tried = list(zip(cell.candidates, trials, strict=True))
+    if not (finished := [(point, trial) for point, trial in tried if trial["cost"] is not None]):
+        raise BanditError(f"Every point of the grid failed. {trials[-1]['error']}")
+    best, _ = min(finished, key=lambda pair: pair[1]["cost"])
+    chosen, sweeps = {}, {}
+    for key, value in best.items():
+        lines: dict[str, list[tuple[Tree, Trial]]] = {}
+        for point, trial in tried:
+            lines.setdefault(repr(point | {key: None}), []).append((point, trial))
+        line = lines[repr(best | {key: None})]
+        if len(line) > 1 and all(len({trial.get("rewards") for _, trial in own}) == 1 for own in lines.values()):
+            _log.warning(for_terminal(f"{cell.label}: {key} changed nothing in the trials, so it is not tuned."))
+            continue
+        chosen[key] = value
+        if len(line) > 1:
+            sweeps[key] = {str(point[key]): trial["per_seed"] for point, trial in line if "per_seed" in trial}
+    return chosen, sweeps

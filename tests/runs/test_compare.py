@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 from lightning_bandits.cli.flags import parse
 from lightning_bandits.config.files import PRESETS, load_config
@@ -36,6 +37,12 @@ def config(cli):
     Path("small.yaml").write_text(CONFIG, encoding="utf-8")
 
 
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr("lightning_bandits.experiments.reports.figures.save", lambda *arguments: None)
+
+
+@pytest.mark.slow
 def test_the_table_has_paired_differences_and_keeps_names_as_text(cli):
     cli("compare --config small.yaml")
     greedy, plugts = pd.read_csv("runs/small/table.csv").itertuples()
@@ -48,12 +55,19 @@ def test_the_table_has_paired_differences_and_keeps_names_as_text(cli):
     assert (plugts.difference, plugts.difference_stderr) == pytest.approx(
         ((second - first).mean(), (second - first).sem())
     )
+    interval = stats.ttest_rel(second, first).confidence_interval()
+    assert (plugts.difference_low, plugts.difference_high) == pytest.approx(tuple(interval))
+    assert r"& =\$Plug\textbar{}TS\$ \\" in Path("runs/small/table.tex").read_text(encoding="utf-8")
+    for name in ("wine", "figures/curves", "figures/tuning-nu"):
+        assert Path(f"runs/small/{name}.pdf").read_bytes().startswith(b"%PDF")
+        assert "<svg" in Path(f"runs/small/{name}.svg").read_text(encoding="utf-8")
     assert (plugts.algorithm, plugts.tuned, greedy.published) == ("'=$Plug|TS$", "nu 1e-3", "12.0 ± 3.4")
     assert r"| =\$Plug\|TS\$ |" in Path("runs/small/table.md").read_text(encoding="utf-8")
     assert Path("runs/small/wine.png").exists() and Path("runs/small/wine.sqrt.png").exists()
 
 
-def test_a_failing_cell_loses_no_other_and_a_restart_plays_only_what_is_missing(cli, monkeypatch):
+@pytest.mark.slow
+def test_a_failing_cell_loses_no_other_and_a_restart_plays_only_what_is_missing(cli, monkeypatch, no_figures):
     flags = "compare --config small.yaml --datasets.own.data.path own.csv"
     assert "2 of 4 cells failed" in cli.refusal(cli, flags)
     table = pd.read_csv("runs/small/table.csv")
@@ -81,6 +95,7 @@ def test_tuning_has_its_own_seeds_and_rows(cli):
     assert "overlap" in cli.refusal(cli, "compare --config small.yaml --tuning.seed 2")
 
 
+@pytest.mark.slow
 def test_replay_is_tuned_on_another_log(cli):
     flags = "compare --config replay/table4.yaml --data.events 4000 --data.partition 1500 --seeds 2"
     flags += " --tuning.seeds 1 --wandb.mode disabled --output_dir out"
@@ -99,7 +114,8 @@ def test_every_comparison_preset_plans_valid_cells(preset):
     settings = CompareSettings.read(load_config(str(preset)))
     cells = plan_cells(settings)
     assert len(cells) == 30 if "table5" in preset.name else len(cells) >= 4
-    assert all(cell.candidates for cell in cells)
+    is_tuned = preset.stem not in ("bakeoff", "drift")
+    assert all(bool(cell.candidates) == is_tuned for cell in cells)
     if "paper" not in preset.parts[-2]:
         trials = {cell.algorithm: len(cell.candidates) for cell in cells}
         assert trials["PlugTS"] == min(trials.values())  # no baseline gets less effort
@@ -123,7 +139,8 @@ def test_the_r6b_preset_tunes_on_the_first_day_and_reports_the_rest(cli):
     assert days == [[2], list(range(3, 17))]
 
 
-def test_a_cell_is_reused_only_if_it_is_whole_and_on_the_same_data(cli, monkeypatch):
+@pytest.mark.slow
+def test_a_cell_is_reused_only_if_it_is_whole_and_on_the_same_data(cli, monkeypatch, no_figures):
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
     flags = "compare --config small.yaml --tuning null --data.class_path datamodules.MoonsDataModule"
     budget = "[{class_path: callbacks.RegretBudget, init_args: {budget: 0}}]"
@@ -138,6 +155,7 @@ def test_a_cell_is_reused_only_if_it_is_whole_and_on_the_same_data(cli, monkeypa
     assert "Did you mean 'wine'" in cli.refusal(cli, f"{flags} --datasets.Wine null")
 
 
+@pytest.mark.slow
 def test_a_signal_in_a_cells_last_round_still_stops_the_comparison(cli, monkeypatch):
     def respond(self, start, stop, action, real=TableEnvironment.respond):
         if stop == 80:

@@ -1,5 +1,6 @@
 """The files that a run leaves, and the few lines that it ends with."""
 
+import math
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -98,8 +99,17 @@ def describe(summary: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def plus_minus(figure: dict[str, Any], style: str = ",.1f") -> str:
-    return f"{figure['mean']:{style}}" + ("" if figure["stderr"] is None else f" ± {figure['stderr']:,.1f}")
+def decimals(*values: float) -> int:
+    """One, or as many as show two digits of the largest value: rewards may be on any scale."""
+    largest = max(map(abs, values))
+    return 1 - math.floor(math.log10(largest)) if 0 < largest < 1 else 1
+
+
+def plus_minus(figure: dict[str, Any], style: str = ",") -> str:
+    """`style` is the mean's format, to which the decimals are added unless it has them."""
+    mean, stderr = figure["mean"], figure["stderr"]
+    digits = f".{decimals(mean, stderr or 0)}f"
+    return f"{mean:{style if '.' in style else style + digits}}" + ("" if stderr is None else f" ± {stderr:,{digits}}")
 
 
 def _write_table(path: Path, results: Results) -> None:
