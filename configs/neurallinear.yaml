@@ -3,4 +3,4 @@ extends: plugts.yaml
 algorithm: neurallinear
 explorer:
   class_path: lightning_bandits.baselines.NeuralLinear
-  init_args: {a: 6, b: 6, ridge: 0.25}
+  init_args: {a: 6, b: 0.06, ridge: 1}

@@ -82,7 +82,7 @@ class Ensemble(Network):
         return self.member_scores(rounds).mean(1), []
 
     def feature_shapes(self, layers: tuple[str, ...]) -> list[FactorShape]:
-        raise BanditError("An Ensemble has no feature map. Explore with RandomMember.")
+        return []
 
     def gradient(self, examples: Examples, loss: Loss, scale: float, dropout: Dropout | None = None) -> Gradient:
         """Of the sum of the members' losses, on examples that they share."""

@@ -14,6 +14,7 @@ class LangevinRefit(GradientRefit):
 
     The objective is summed over the n examples, so a step of rate eta on its mean adds noise of variance
     2 eta nu / n. For a linear model the draw has the covariance nu Z^-1, as PlugTS's has; nu is the paper's 1 / beta.
+    That holds for plain steps. Adam's, which need no rate for each data set, get the same noise.
     """
 
     def __init__(self) -> None:

@@ -35,7 +35,7 @@ class NeuralLinear(Explorer):
 
     can_tie = False
 
-    def __init__(self, a: float = 6.0, b: float = 6.0, ridge: float = 0.25, refresh: float = 0.05) -> None:
+    def __init__(self, a: float = 6.0, b: float = 0.06, ridge: float = 1.0, refresh: float = 0.05) -> None:
         if min(a, b, ridge) <= 0 or refresh < 0:
             raise BanditError("NeuralLinear needs a, b and ridge above 0, and refresh from 0.")
         self.a, self.b, self.ridge, self.refresh = a, b, ridge, refresh

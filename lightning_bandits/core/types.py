@@ -25,7 +25,7 @@ class Problem:
     candidate_size: int = 0
     typical_reward: float = 0.0
     """What a candidate picked at random is expected to earn; a neutral network starts there."""
-    unit_rewards: bool | None = True
+    unit_rewards: bool | None = None
     """True where 0 to 1 is known to be the rewards' scale, as for clicks. False where some lie outside it, which
     rules out the logistic loss before the first round."""
     item_features: Tensor | None = None

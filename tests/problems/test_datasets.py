@@ -77,3 +77,11 @@ def test_random_transforms_depend_on_the_seed_and_leave_the_global_generator_alo
 def test_bad_items(dataset, cause):
     with pytest.raises(BanditError, match=cause):
         opened(dataset, arms=2).offer(0, 2)
+
+
+@pytest.mark.parametrize("reward", [-0.5, 2.0])
+def test_the_logistic_loss_refuses_rewards_that_no_problem_announced(fit, reward):
+    dataset = [([1.0], [0.0, 1.0])] * 3
+    assert fit(DatasetDataModule(dataset), {"loss": "logistic"}).played == 3
+    with pytest.raises(BanditError, match=f"between 0 and 1, but one is {reward:g}"):
+        fit(DatasetDataModule([*dataset, ([1.0], [reward, reward])]), {"loss": "logistic"})
