@@ -13,6 +13,17 @@ from lightning_bandits.logs.scaling import LogScaling
 
 
 class ReplayDataModule(BanditDataModule):
+    """A choice counts only where the log showed the same item. Every seed sees the same events.
+
+    Args:
+        log: What `logs.open.open_log` gives for a file, or `logs.synthetic.synthetic_log`.
+        name: What reports call it.
+        partition: Events between two refits.
+        initial: The events trained on first, and so the size of the window; by default one partition.
+        preprocessing: "recipe" centres and scales the user's features, and "paper" leaves 0/1 features alone.
+        rounds: How many events to play after the initial ones; by default all.
+    """
+
     def __init__(
         self,
         log: ClickLog,
@@ -40,4 +51,4 @@ class ReplayDataModule(BanditDataModule):
         return f"{self.log.fingerprint}/{self.initial}/{self.preprocessing}"
 
     def policy_inputs(self) -> dict[str, Any]:
-        return {"arms": self.log.items, "scaling": asdict(self.scaling)}
+        return {"arms": self.log.version_names(), "scaling": asdict(self.scaling)}

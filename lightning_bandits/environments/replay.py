@@ -50,13 +50,14 @@ class ReplayEnvironment(Environment):
     def initial_examples(self) -> Examples:
         events = self._events(-self.initial, 0)
         played = self.offer(-self.initial, 0).played(self._shared(events.shown))
-        return Examples(played, self._shared(events.click))
+        return Examples(played, self._shared(events.click).to(self.dtype))
 
     def offer(self, start: int, stop: int) -> Rounds:
         events = self._events(start, stop)
-        present, pool = events.pools >= 0, events.pool if len(events.pools) > 1 else events.pool[:1]
-        arms = self._shared(events.pools.clip(0).take(pool, 0)).expand(-1, len(events), -1)
-        mask = None if present.all() else self._shared(present.take(pool, 0))
+        pools = events.pools if events.version_pools is None else events.version_pools
+        present, pool = pools >= 0, events.pool[:1] if (pools == pools[0]).all() else events.pool
+        arms = self._shared(pools.clip(0).take(pool, 0)).expand(-1, len(events), -1)
+        mask = None if present.all() else self._shared(present.take(pool, 0)).expand(-1, len(events), -1)
         return Rounds(self._shared(events.context), arms=arms, mask=mask)
 
     def respond(self, start: int, stop: int, action: Tensor) -> Feedback:
@@ -66,7 +67,7 @@ class ReplayEnvironment(Environment):
             # Rejection sampling: every item then survives with the same chance, as if shown uniformly.
             chance = self.log.smallest_propensity / events.propensity
             kept &= self.random.fork(start).uniform(len(events)) < self._shared(chance)
-        return Feedback(self._shared(events.click) * kept, kept=kept)
+        return Feedback(self._shared(events.click).to(self.dtype) * kept, kept=kept)
 
     def tally(self, start: int, stop: int, action: Tensor, feedback: Feedback) -> dict[str, Tensor]:
         """One row for the whole partition."""

@@ -1,23 +1,33 @@
 """IPS, self-normalised IPS, the direct method and doubly robust, in memory that a long log does not grow."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy.special import stdtrit
 
 from lightning_bandits.errors import BanditError
 from lightning_bandits.evaluation.intervals import Interval, Z, for_difference, for_value
-from lightning_bandits.evaluation.policies import TargetPolicy
-from lightning_bandits.evaluation.reward_model import FOLDS, RewardModel, shown_items
+from lightning_bandits.evaluation.leaks import LeakFinder
+from lightning_bandits.evaluation.policies import ColumnPolicy, TargetPolicy
+from lightning_bandits.evaluation.reward_model import RewardModel
+from lightning_bandits.evaluation.totals import EXCESS, PREDICTED, REWARD, ROBUST, WEIGHTED, Totals
+from lightning_bandits.logs.evenness import unevenness
 from lightning_bandits.logs.events import Events
 from lightning_bandits.logs.log import ClickLog
 
 _CHUNK_CELLS = 1 << 21
+_MOST_POSITIONS = 100
+_UNIT = (0.0, 1.0)
+_CONTRADICTION = 4.0
+"""Standard errors between two estimates of one value."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Mean rewards per event. The dictionaries' keys are `ips`, `snips`, `dm` and `dr`."""
+    """Mean rewards per event. The dictionaries' keys are `ips`, `snips`, `dm` and `dr`.
+
+    A log without propensities gives `dm` alone, with weights of 0. A `ColumnPolicy` gives `ips` and `snips`.
+    """
 
     events: int
     clicks: bool
@@ -32,115 +42,130 @@ class Evaluation:
     """1 in expectation, if the propensities are right and the log covers what the policy does."""
     true_value: float | None
     """Known only for a synthetic log."""
+    effective_clicks: float | None = None
+    """How many of the effective sample's rewards are not the usual lowest, or the usual highest."""
+    contradiction: bool = False
+    """Whether doubly robust and self-normalised IPS lie further apart than chance allows."""
+    likely_leaks: list[str] = field(default_factory=list)
+    """Columns of the context that depend on the item that was shown."""
+    suspect_columns: list[str] = field(default_factory=list)
+    """Others that alone explain over half of the reward's variance."""
+    unevenness: str | None = None
+    """How a log that is said to be uniform is not."""
+    positions: dict[int, "Evaluation"] = field(default_factory=dict)
+    """In a log of slates, the same for the events of each position."""
 
 
-def evaluate(log: ClickLog, policy: TargetPolicy) -> Evaluation:
+def evaluate(log: ClickLog, policy: TargetPolicy | ColumnPolicy) -> Evaluation:
     """Estimate what `policy` would have earned on the log's events."""
-    log.require_propensities()
+    check_evaluable(log, policy)
     chunk_size = max(1, _CHUNK_CELLS // (log.most_candidates + len(log.context_names)))
-    model, totals = RewardModel(log, chunk_size), _Totals()
+    model = None if isinstance(policy, ColumnPolicy) else RewardModel(log, chunk_size)
+    low, span = _reward_scale(log)
+    totals, by_position, leaks, true_reward = Totals(), defaultdict[float, Totals](Totals), LeakFinder(log), 0.0
     for events in log.chunks(chunk_size):
-        chances = _checked(policy.probabilities_on(log, events), log, events, totals.events)
-        folds = model.folds(totals.events + np.arange(len(events)))
-        direct = model.expected(folds, events.context, events.candidates, chances)
-        shown = model.expected(folds, events.context, shown_items(events)[:, None], np.ones((len(events), 1)))
-        weight = chances[np.arange(len(events)), events.shown] / events.propensity
-        totals.add(weight, events.click, direct, shown, folds)
-        if events.rates is not None:
-            totals.true_reward += float((chances * events.rates).sum())
-    return totals.conclude(_reward_bounds(log), log.synthetic)
+        rows, reward = np.arange(len(events)), (events.click.astype(float) - low) / span
+        propensity = events.propensity if log.has_propensities else np.inf
+        if isinstance(policy, ColumnPolicy):
+            weight = policy.chances_of_shown(log, events) / propensity
+            direct = shown = folds = np.zeros(len(events), int)
+        else:
+            assert model is not None
+            chances, offered = _checked(policy.probabilities_on(log, events), log, events), events.versions
+            weight, item = chances[rows, events.shown] / propensity, offered[rows, events.shown, None]
+            folds = model.folds(events.start + rows)
+            direct = (model.expected(folds, events.context, offered, chances) - low) / span
+            shown = (model.expected(folds, events.context, item, np.ones(item.shape)) - low) / span
+            appeal = model.appeal(folds, offered) / span
+            surprises = [weight - 1, weight * appeal[rows, events.shown] - (chances * appeal).sum(axis=1)]
+            leaks.add(events.context, reward, np.stack(surprises) * log.has_propensities)
+            true_reward += 0 if events.rates is None else float((chances * events.rates).sum())
+        columns = weight, reward, direct, shown, folds, events.extras.get("multiplicity", np.ones(len(events)))
+        totals.add(*columns)
+        positions = np.nan_to_num(events.extras.get("position", np.ones(len(events))), nan=1)
+        for position in np.unique(positions)[: _MOST_POSITIONS + 1] if len(by_position) <= _MOST_POSITIONS else ():
+            by_position[position].add(*(column[positions == position] for column in columns))
+
+    keys = ("ips", "snips") if model is None else ("ips", "snips", "dm", "dr") if log.has_propensities else ("dm",)
+    likely, suspect = leaks.conclude() if model else ([], [])
+    findings = {
+        "likely_leaks": likely,
+        "suspect_columns": suspect,
+        "unevenness": unevenness(log) if log.uniform else None,
+    }
+    slates = 1 < len(by_position) <= _MOST_POSITIONS and all(position.is_integer() for position in by_position)
+    parts = {int(position): by_position[position] for position in sorted(by_position) if slates}
+    return replace(
+        _conclude(totals, keys, low, span),
+        true_value=true_reward / len(log) if log.synthetic else None,
+        positions={place: replace(_conclude(part, keys, low, span, True), **findings) for place, part in parts.items()},
+        **findings,
+    )
 
 
-def _reward_bounds(log: ClickLog) -> tuple[float, float]:
-    """0 and 1 for clicks, even in a log that has none; otherwise the range of the rewards and 0."""
-    lowest, highest = log.reward_range
-    return (0.0, 1.0) if {lowest, highest} <= {0, 1} else (min(lowest, 0.0), max(highest, 0.0))
+def check_evaluable(log: ClickLog, policy: TargetPolicy | ColumnPolicy) -> None:
+    """Only the direct method can do without propensities, and only where the log has none at all."""
+    if log.has_propensities or isinstance(policy, ColumnPolicy):
+        log.require_propensities()
 
 
-def _checked(chances: np.ndarray, log: ClickLog, events: Events, start: int) -> np.ndarray:
+def _reward_scale(log: ClickLog) -> tuple[float, float]:
+    """The lowest reward and their range. For clicks that is 0 and 1, even in a log that has none."""
+    low, high = _UNIT if set(log.reward_range) <= {0, 1} else log.reward_range
+    return low, high - low or abs(low)
+
+
+def _checked(chances: np.ndarray, log: ClickLog, events: Events) -> np.ndarray:
     chances, padding = np.asarray(chances, np.float64), events.candidates < 0
     if chances.shape != padding.shape:
         raise BanditError(f"The policy gave probabilities of shape {chances.shape}, not {padding.shape}.")
     chances = np.where(padding, 0, chances)
     sound = (chances >= 0).all(axis=1) & (abs(chances.sum(axis=1) - 1) < 0.01)
     if not sound.all():
-        place = log.where(start + int(sound.argmin()))
+        place = log.where(events.start + int(sound.argmin()))
         raise BanditError(f"{place}: the policy's probabilities are negative or do not sum to 1.")
     return chances / chances.sum(axis=1, keepdims=True)
 
 
-class _Totals:
-    """Running sums of four terms an event: weight, reward, their product, and the doubly robust value.
+def _conclude(totals: Totals, keys: tuple[str, ...], low: float, span: float, recentre: bool = False) -> Evaluation:
+    """With `recentre` the model is first shifted to these events' mean reward, since it may not know positions."""
+    mean, variance = totals.mean, totals.variance
+    logged, mean_weight = mean(REWARD), 1 + mean(EXCESS)
+    snips = mean(WEIGHTED) / (mean_weight or 1)
+    shift = mean(REWARD - PREDICTED) * recentre
+    # IPS alone takes the rewards from 0, wherever that lies.
+    mixtures = {"ips": WEIGHTED + low / span * EXCESS, "dr": ROBUST - shift * EXCESS}
+    values = {name: mean(mixture) for name, mixture in mixtures.items()} | {"snips": snips}
+    mixtures["snips"] = (WEIGHTED - snips * EXCESS) / (mean_weight or 1)
 
-    Every estimate but the direct one is, to first order, a mixture of the four, and so is its difference
-    from the mean reward. One covariance matrix therefore gives all their variances.
-    """
+    effective, step = totals.sample_size(weighted=True), 1 / totals.sample_size(weighted=False)
+    # With no effective sample at all, the intervals span the rewards' whole range.
+    resolution = 1 / (effective or 1e-9)
+    # Where the two policies agree, a missing click says nothing about their difference.
+    disagreement = max(resolution - step, 0.0)
+    estimates, differences = {}, {}
+    for name, mixture in mixtures.items():
+        estimates[name] = for_value(values[name], variance(mixture), resolution, _UNIT)
+        differences[name] = for_difference(values[name], logged, variance(mixture - REWARD), disagreement, _UNIT)
+    direct, spread = totals.direct_method()
+    direct = float(np.clip(direct + shift, *_UNIT))
+    estimates["dm"] = for_value(direct, spread, step, _UNIT)
+    differences["dm"] = for_difference(direct, logged, spread + variance(REWARD), step, _UNIT)
 
-    def __init__(self) -> None:
-        self.events = 0
-        self.sums, self.products = np.zeros(4), np.zeros((4, 4))
-        self.direct_sums, self.fold_sizes = np.zeros((2, FOLDS))
-        self.largest_weight = self.true_reward = 0.0
-
-    def add(
-        self, weight: np.ndarray, reward: np.ndarray, direct: np.ndarray, shown: np.ndarray, folds: np.ndarray
-    ) -> None:
-        terms = np.stack([weight, reward, weight * reward, direct + weight * (reward - shown)])
-        self.events += len(weight)
-        self.sums += terms.sum(axis=1)
-        self.products += terms @ terms.T
-        self.direct_sums += np.bincount(folds, direct, FOLDS)
-        self.fold_sizes += np.bincount(folds, minlength=FOLDS)
-        self.largest_weight = max(self.largest_weight, float(weight.max()))
-
-    def conclude(self, bounds: tuple[float, float], synthetic: bool) -> Evaluation:
-        count, means = self.events, self.sums / self.events
-        covariance = (self.products / count - np.outer(means, means)) / max(count - 1, 1)
-
-        def variance(mixture: np.ndarray) -> float:
-            return max(float(mixture @ covariance @ mixture), 0.0)
-
-        weight, reward, weighted, robust = np.eye(4)
-        mean_weight, logged, ips, doubly_robust = means.tolist()
-        squared_weights = float(self.products[0, 0])
-        effective = (mean_weight * count) ** 2 / squared_weights if squared_weights else 0.0
-        snips = ips / (mean_weight or 1)
-        mixtures = {
-            "ips": (ips, weighted),
-            "snips": (snips, (weighted - snips * weight) / (mean_weight or 1)),
-            "dr": (doubly_robust, robust),
-        }
-        # With no effective sample at all, the intervals span the rewards' whole range.
-        resolution = 1 / (effective or 1e-9)
-        # Where the two policies agree, a missing click says nothing about their difference.
-        disagreement = max(resolution - 1 / count, 0.0)
-        estimates, differences = {}, {}
-        for name, (value, mixture) in mixtures.items():
-            estimates[name] = for_value(value, variance(mixture), resolution, bounds)
-            differences[name] = for_difference(value, logged, variance(mixture - reward), disagreement, bounds)
-        direct, spread = self._direct_method(bounds)
-        estimates["dm"] = for_value(direct, spread, 1 / count, bounds)
-        differences["dm"] = for_difference(direct, logged, spread + variance(reward), 1 / count, bounds)
-        margin = Z * variance(weight) ** 0.5
-        return Evaluation(
-            events=count,
-            clicks=bounds == (0, 1),
-            estimates={name: estimates[name] for name in ("ips", "snips", "dm", "dr")},
-            logging_policy=for_value(logged, variance(reward), 1 / count, bounds),
-            differences={name: differences[name] for name in ("ips", "snips", "dm", "dr")},
-            effective_sample_size=effective,
-            largest_weight=self.largest_weight,
-            mean_weight=Interval(mean_weight, mean_weight - margin, mean_weight + margin),
-            true_value=self.true_reward / count if synthetic else None,
-        )
-
-    def _direct_method(self, bounds: tuple[float, float]) -> tuple[float, float]:
-        """The estimate and its variance, by the jackknife over the folds' models.
-
-        The spread of the predictions alone would leave out the noise in the fit, which is most of it.
-        """
-        used = self.fold_sizes > 0
-        by_fold, freedom = self.direct_sums[used] / self.fold_sizes[used], max(int(used.sum()) - 1, 1)
-        widening = (stdtrit(freedom, 0.975) / Z) ** 2
-        value = np.clip(self.direct_sums.sum() / self.events, *bounds)
-        return float(value), float(freedom * by_fold.var() * widening)
+    gap = abs(values["dr"] - snips) - 1e-9
+    noise = variance(mixtures["dr"] - mixtures["snips"]) ** 0.5
+    apart = gap > sum(differences[name].high - differences[name].value for name in ("dr", "snips"))
+    margin = Z * variance(EXCESS) ** 0.5
+    return Evaluation(
+        events=totals.events,
+        clicks=low >= 0 and low + span == 1,
+        estimates={name: estimates[name].scaled(span, low) for name in keys},
+        logging_policy=for_value(logged, variance(REWARD), step, _UNIT).scaled(span, low),
+        differences={name: differences[name].scaled(span) for name in keys},
+        effective_sample_size=effective,
+        largest_weight=totals.largest_weight,
+        mean_weight=Interval(mean_weight, mean_weight - margin, mean_weight + margin),
+        true_value=None,
+        effective_clicks=effective * totals.telling_share(),
+        contradiction=bool("dr" in keys and apart and gap > _CONTRADICTION * noise),
+    )

@@ -13,6 +13,9 @@ class Interval:
     low: float
     high: float
 
+    def scaled(self, unit: float, origin: float = 0.0) -> "Interval":
+        return Interval(*(float(origin + unit * number) for number in (self.value, self.low, self.high)))
+
 
 def reach(value: float, variance: float, resolution: float, bounds: tuple[float, float]) -> tuple[float, float]:
     """How far below and above an estimated mean reward the true one may lie.

@@ -7,6 +7,7 @@ nearly constant model and not a noisy one.
 
 import numpy as np
 from scipy.sparse import csr_array
+from scipy.special import chdtrc
 
 from lightning_bandits.logs.events import Events
 from lightning_bandits.logs.log import ClickLog
@@ -19,28 +20,40 @@ _PENALTIES = np.geomspace(1e-3, 1e9, 25)
 
 
 class RewardModel:
-    """Fitted to an evenly spaced sample of the log, once without each fold."""
+    """Fitted to an evenly spaced sample of the log, once without each fold. Its `items` are versions."""
 
     def __init__(self, log: ClickLog, chunk_size: int) -> None:
         self._mean, self._scale = log.context_mean, log.context_scale
         width = 1 + len(log.context_names) + len(log.item_feature_names)
         self._stride = -(-len(log) // min(_SAMPLE_EVENTS, _SAMPLE_CELLS // width))
-        context, item, reward = self._sample(log, chunk_size)
-        features = log.item_features.astype(np.float64)
+        context, version, reward = self._sample(log, chunk_size)
+        self._item, item = log.version_items, log.version_items[version]
+        features = log.version_features.astype(np.float64)
         features = (features - features.mean(axis=0)) / np.maximum(features.std(axis=0), 1e-12)
 
         # Items too rare for terms of their own share the last row of the slopes.
         frequent = np.flatnonzero(np.bincount(item) >= _FEWEST_SHOWINGS)
         self._row = np.full(len(log.items), len(frequent))
         self._row[frequent] = np.arange(len(frequent))
-        self._offsets = np.zeros((FOLDS, len(log.items)))
+        self._row = self._row[self._item]
+        self._offsets, self._appeal = np.zeros((FOLDS, len(self._item))), np.zeros((FOLDS, len(log.items)))
         self._slopes = np.zeros((FOLDS, len(frequent) + 1, context.shape[1]), np.float32)
+        self._periodic = _keeps_step_with_folds(item)
+        folds = self.folds(np.arange(len(item)) * self._stride)
         for fold in range(FOLDS):
-            if (rest := np.arange(len(item)) % FOLDS != fold).any():
-                self._fit(fold, context[rest], item[rest], reward[rest], features, frequent)
+            if (rest := folds != fold).any():
+                self._fit(fold, context[rest], version[rest], reward[rest], features, frequent)
+                excess = np.bincount(item[rest], reward[rest] - reward[rest].mean(), len(log.items))
+                self._appeal[fold] = excess / (np.bincount(item[rest], minlength=len(log.items)) + _FEWEST_SHOWINGS)
 
     def folds(self, index: np.ndarray) -> np.ndarray:
-        return index // self._stride % FOLDS
+        """The events take turns. If the log's items do too, each turn starts at another fold."""
+        turn, place = np.divmod(index // self._stride, FOLDS)
+        return (place + self._periodic * (turn * np.sqrt(2) % 1 * FOLDS).astype(int)) % FOLDS
+
+    def appeal(self, folds: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """(N, K): how much more than the others each item earns, whatever the context."""
+        return self._appeal[folds[:, None], self._item[items]]
 
     def expected(self, folds: np.ndarray, context: np.ndarray, items: np.ndarray, chances: np.ndarray) -> np.ndarray:
         """(N,) rewards of showing (N, K) items with these chances, by models that never saw the events."""
@@ -58,8 +71,11 @@ class RewardModel:
         parts = []
         for number, events in enumerate(log.chunks(chunk_size)):
             rows = slice(-number * chunk_size % self._stride, None, self._stride)
-            context = (events.context[rows] - self._mean) / self._scale
-            parts.append((context, shown_items(events)[rows].copy(), events.click[rows].astype(np.float64)))
+            context = ((events.context[rows] - self._mean) / self._scale).astype(np.float32)
+            versions = events.pools if events.version_pools is None else events.version_pools
+            parts.append(
+                (context, versions[events.pool[rows], events.shown[rows]], events.click[rows].astype(np.float64))
+            )
         return tuple(np.concatenate(column) for column in zip(*parts, strict=True))
 
     def _fit(
@@ -90,11 +106,19 @@ class RewardModel:
             [residual[rows] - offset for rows, offset in zip(groups, offsets, strict=True)],
         )
         self._slopes[fold, :-1] += slopes
-        self._offsets[fold, frequent] += offsets[:, 0] - (centres * slopes).sum(axis=1)
+        self._offsets[fold] += np.append(offsets[:, 0] - (centres * slopes).sum(axis=1), 0)[self._row]
 
 
 def shown_items(events: Events) -> np.ndarray:
     return events.pools[events.pool, events.shown]
+
+
+def _keeps_step_with_folds(item: np.ndarray) -> bool:
+    """Whether an event's place gives its item away, as in a round robin. A fold's model would never see its items."""
+    counts = np.bincount(item * FOLDS + np.arange(len(item)) % FOLDS, minlength=(item.max() + 1) * FOLDS)
+    counts = counts.reshape(-1, FOLDS)[np.bincount(item) > 0]
+    due = counts.mean(axis=1, keepdims=True)
+    return bool(chdtrc(len(counts) * (FOLDS - 1), ((counts - due) ** 2 / due).sum()) < 1e-6)
 
 
 def _singular_axes(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

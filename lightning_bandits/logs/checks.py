@@ -1,17 +1,17 @@
 """What every reader demands of an event, and what becomes of a line that falls short."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from lightning_bandits.errors import BanditError
 from lightning_bandits.io.limits import MAX_CANDIDATES
-from lightning_bandits.logs.events import Batch
+from lightning_bandits.logs.events import ParsedEvents, Pools
 
-"""Of the context, and of an item, counting each level of a category."""
 LARGEST_NUMBER = 1e30
 """Leaves room to subtract and standardise in float32."""
 SMALLEST_PROPENSITY = 1e-30
@@ -53,36 +53,44 @@ class Faults:
             if row not in self.causes:
                 self.causes[row] = cause if cells is None else cause.format(quoted(cells[row]))
 
-    def parse_pools(
-        self, pools: Sequence[Any], pool: np.ndarray, parse: Callable[[Any], dict[str, int]]
-    ) -> list[dict[str, int]]:
-        """Each pool's items and their positions. A bad pool is left empty, and spoils its rows."""
-        positions = []
-        for number, written in enumerate(pools):
+    def locate(self, pools: Pools, pool: np.ndarray, ids: Sequence[str], item: np.ndarray) -> np.ndarray:
+        """Where each row's shown item, `ids[item]`, stands in its pool. A bad pool spoils its rows."""
+        codes, sizes, ordered = pools.codes, pools.sizes(), np.sort(pools.codes, axis=1)
+        places = {member: code for code, member in enumerate(pools.members)}
+        suspect = ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any(axis=1) | (sizes == 0)
+        for number in np.flatnonzero(suspect | (sizes > MAX_CANDIDATES) | (codes == places.get("", -2)).any(axis=1)):
             try:
-                positions.append(parse(written))
+                positions_in([pools.members[code] for code in codes[number, : sizes[number]]])
             except BadLine as cause:
-                positions.append({})
                 self.add(pool == number, str(cause))
-        return positions
+        # Neighbouring events mostly share a pool, so each pair of pool and item is looked up once.
+        pair, pairs = pd.factorize(pool * len(ids) + item % len(ids))
+        wanted = np.array([places.get(one, -2) for one in ids])[pairs % len(ids)]
+        matches = codes[pairs // len(ids)] == wanted[:, None]
+        self.add(
+            ~matches.any(axis=1)[pair], "the shown item {} is not among the candidates", np.array(ids, object)[item]
+        )
+        return matches.argmax(axis=1)[pair]
 
-    def remove(self, batch: Batch, path: Path, bad_lines: BadLines) -> Batch:
-        """The batch without its faulty rows, which are reported."""
+    def remove(self, batch: ParsedEvents, path: Path, bad_lines: BadLines, surplus: Sequence[int] = ()) -> ParsedEvents:
+        """The batch without its faulty rows, which are reported, and without the `surplus` ones."""
         for row, cause in sorted(self.causes.items()):
             bad_lines.report(path, batch.line[row], cause)
-        columns = {name: rows for name, rows in vars(batch).items() if name != "pools" and self.causes}
-        return replace(batch, **{name: np.delete(rows, [*self.causes], 0) for name, rows in columns.items()})
+        if not (gone := [*self.causes, *surplus]):
+            return batch
+        columns = {name: np.delete(rows, gone, 0) for name, rows in vars(batch).items() if isinstance(rows, np.ndarray)}
+        return replace(batch, **columns, extras={name: np.delete(rows, gone) for name, rows in batch.extras.items()})
 
 
 def quoted(text: object) -> str:
     return repr(str(text)[:60])
 
 
-def read_number(text: str | float, what: str) -> float:
+def read_number(text: Any, what: str) -> float:
     try:
         if abs(number := float(text)) <= LARGEST_NUMBER:
             return number
-    except ValueError:
+    except (ValueError, TypeError, OverflowError):
         pass
     raise BadLine(f"{what} {quoted(text)} is not a finite number")
 

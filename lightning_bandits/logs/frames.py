@@ -1,18 +1,20 @@
 """A table or a JSON Lines file as frames of bounded size, indexed by line number."""
 
-import json
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+from pydantic_core import from_json
 
 from lightning_bandits.errors import BanditError
 from lightning_bandits.io.limits import MAX_FEATURES
-from lightning_bandits.logs.checks import BadLine, BadLines
+from lightning_bandits.logs.checks import BadLines
 from lightning_bandits.logs.options import LogFormat
+from lightning_bandits.tables.cells import TEXT
 from lightning_bandits.tables.reader import read_chunks
 from lightning_bandits.tables.source import read_blocks
 
@@ -20,8 +22,11 @@ DECISION_LOG_FORMAT = 1
 CONTEXT = "context."
 """The fields of an object called `context` are features under their own names."""
 
-_DECISION_KEYS = ("time", "candidates", "item", "propensity", "reward", "context")
+Record = dict[str, Any]
+
+_DECISION_START = b'{"format": 1, "id": '
 _MOST_ROWS = 20_000
+_JSON_BYTES = 2**22
 
 
 def table_frames(path: Path, format: LogFormat, bad_lines: BadLines, notes: list[str]) -> Iterator[pd.DataFrame]:
@@ -34,67 +39,73 @@ def table_frames(path: Path, format: LogFormat, bad_lines: BadLines, notes: list
 
 
 def json_frames(path: Path, format: LogFormat, bad_lines: BadLines, notes: list[str]) -> Iterator[pd.DataFrame]:
-    for block in read_blocks(path, format.encoding, notes=notes):
+    return (_from_records(records, str(path)) for records in json_records(path, format, bad_lines, notes))
+
+
+def json_records(path: Path, format: LogFormat, bad_lines: BadLines, notes: list[str]) -> Iterator[dict[int, Record]]:
+    """Some thousands of lines at a time, by their numbers."""
+    torn = []
+    for block in read_blocks(path, format.encoding, _JSON_BYTES, notes):
         records = {}
-        for line, text in enumerate(block.data.splitlines(), block.first_line):
+        for line, text in enumerate(block.data.split(b"\n"), block.first_line):
             try:
-                if text.strip():
-                    records[line] = _decision_fields(_json_object(text.decode()), f"{path}, line {line}")
-            except BadLine as cause:
-                bad_lines.report(path, line, cause)
+                records[line] = _json_object(text)
+            except ValueError as error:
+                if not (text := text.strip(b" \t\0")):
+                    continue
+                # A crash cuts a decision's line short, and the next may then follow it on the same line.
+                if not _DECISION_START.startswith((text[:1] + text[1:].partition(b"{")[0])[: len(_DECISION_START)]):
+                    bad_lines.report(path, line, f"it is not valid JSON ({str(error).partition(' at line')[0]})")
+                    continue
+                torn.append(line)
+                with suppress(ValueError):
+                    records[line] = _json_object(text[text.rindex(_DECISION_START) :])
         if records:
-            yield _from_records(records, str(path))
+            yield records
+    if torn:
+        notes.append(f"{path}: left out {len(torn):,} decision(s) whose line was cut short, from line {torn[0]}.")
 
 
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        record = json.loads(text)
-        if "\\u" in text:
-            json.dumps(record, ensure_ascii=False).encode()  # Half of a surrogate pair is not text.
-    except (ValueError, RecursionError) as error:
-        raise BadLine(f"it is not valid JSON ({getattr(error, 'msg', type(error).__name__)})") from error
-    if not isinstance(record, dict):
-        raise BadLine("it is not a JSON object")
-    return record
-
-
-def _decision_fields(record: dict[str, Any], place: str) -> dict[str, Any]:
-    """An agent's decision log may gain keys, so only those known here are kept. Other records stay whole."""
-    version = re.fullmatch(r"(\d{1,9})(\.0)?", str(record.get("format")))
-    if not version or "id" not in record or record.keys().isdisjoint(("candidates", "reward")):
+def _json_object(text: bytes) -> Record:
+    if isinstance(record := from_json(text), dict):
         return record
-    if int(version[1]) > DECISION_LOG_FORMAT:
-        raise BanditError(
-            f"{place}: this decision log has format {version[1]}, from a newer lightning-bandits. Upgrade to read it."
-        )
-    if "reward" not in record:
-        return record
-    return {key: record[key] for key in _DECISION_KEYS if key in record}
+    raise ValueError("an object was expected")
 
 
 def _from_records(records: dict[int, dict[Any, Any]], subject: str) -> pd.DataFrame:
-    if len(set().union(*records.values())) > MAX_FEATURES:
+    rows = list(records.values())
+    if len(names := set().union(*rows)) > MAX_FEATURES:
         raise BanditError(f"{subject} has more fields than the limit of {MAX_FEATURES:,}.")
-    return pd.DataFrame(list(records.values()), index=list(records), dtype=object)
+    order = dict.fromkeys(rows[0] if len(rows[0]) == len(names) else (name for row in rows for name in row))
+    columns = {name: np.fromiter([row.get(name) for row in rows], object, len(rows)) for name in order}
+    return pd.DataFrame(columns, np.array(list(records)), dtype=object)
 
 
-def flattened(frame: pd.DataFrame, depth: int = 3) -> pd.DataFrame:
-    """Spread objects and lists into columns called `column.key` and `column.0`; other objects become text."""
+def flattened(frame: pd.DataFrame, depth: int = 3, whole: Callable[[str], bool] = lambda name: False) -> pd.DataFrame:
+    """Spread objects and lists into columns called `column.key` and `column.0`, but not those to be kept `whole`."""
     columns = {}
     for name, column in frame.items():
-        if column.dtype != object:
+        if column.dtype != object or whole(name):
             columns[name] = column
-        elif depth and any(isinstance(cell, dict | list | np.ndarray) for cell in column):
-            fields = {line: _fields(str(name), cell) for line, cell in column.items()}
-            columns.update(flattened(_from_records(fields, f"The column {name!r}"), depth - 1).items())
-        else:
-            columns[name] = column.astype("str")
+            continue
+        types = set(map(type, values := column.tolist())) - {type(None)}
+        if depth and types & {dict, list, np.ndarray}:
+            fields = _from_records(dict(enumerate(map(_fields, values))), f"The column {name!r}").set_axis(frame.index)
+            fields.columns = [name if key is None else f"{name}.{key}" for key in fields.columns.tolist()]
+            columns.update(flattened(fields, depth - 1).items())
+            continue
+        with suppress(pa.ArrowInvalid, OverflowError):  # Whole numbers too long for their type stay exact, as text.
+            if types <= {int, float} and types:
+                numbers = pa.array(values, from_pandas=True).to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+                columns[name] = numbers.set_axis(frame.index)
+                continue
+        columns[name] = column.astype(TEXT)
     return pd.DataFrame(columns, index=frame.index)
 
 
-def _fields(name: str, cell: Any) -> dict[str, Any]:
+def _fields(cell: Any) -> dict[Any, Any]:
     if isinstance(cell, dict):
-        return {f"{name}.{key}": value for key, value in cell.items()}
+        return cell
     if isinstance(cell, list | np.ndarray):
-        return {f"{name}.{place}": value for place, value in enumerate(cell)}
-    return {} if pd.isna(cell) else {name: cell}
+        return dict(enumerate(cell))
+    return {} if pd.isna(cell) else {None: cell}

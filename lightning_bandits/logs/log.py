@@ -1,5 +1,7 @@
 """A parsed click log, read in ranges from its cache file."""
 
+import itertools
+import zlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -21,6 +23,7 @@ class ClickLog:
     def __init__(self, columns: ColumnFile) -> None:
         self._columns = columns
         facts = columns.facts
+        self.sources: list[str] = facts["sources"]
         self.items: list[str] = facts["items"]
         """Ids in order of first appearance among the candidates; an item's code is its position here."""
         self.context_names: list[str] = facts["number_names"] + facts["flag_names"]
@@ -29,11 +32,16 @@ class ClickLog:
         self.context_scale = columns.read("context_scale")
         """(d,) to standardise a context with; the mean is 0 and the scale 1 for a 0/1 column."""
         self.item_feature_names: list[str] = facts["item_feature_names"]
-        self.item_features = columns.read("item_features")
-        """(items, f) float32, not standardised. An unknown value is its column's mean."""
+        self.version_items, self.version_features = columns.read("version_items"), columns.read("version_features")
+        """(V,) and (V, f). An item has a version for each set of features that it takes on; mostly, that is one."""
+        self.changing = len(self.version_items) > len(self.items)
+        self.item_features = self.version_features[np.unique(self.version_items, return_index=True)[1]]
+        """(items, f) as each first appears, not standardised. An unknown value is its column's mean."""
+        self.has_propensities: bool = facts["has_propensities"]
+        self.decimal_commas: list[str] = facts["decimal_commas"]
         self.uniform: bool | None = facts["uniform"]
         """Whether every candidate was equally likely to be shown; None if any propensity is unknown."""
-        self.sparse: bool = facts.get("sparse", False)
+        self.sparse: bool = facts["sparse"]
         """Whether the format leaves out every feature that is 0, so that a log may lack one altogether."""
         self.smallest_propensity: float | None = facts["smallest_propensity"]
         self.most_candidates: int = facts["most_candidates"]
@@ -55,7 +63,8 @@ class ClickLog:
         rows, width = slice(start, stop), len(self.context_names)
         numbers, flags = self._columns.read("numbers", rows), self._columns.read("flags", rows)
         numbers = np.where(np.isnan(numbers), self.context_mean[: numbers.shape[1]], numbers)
-        pools, pool = read_pools(self._columns, rows)
+        versions, pool = read_pools(self._columns, rows)
+        pools = np.where(versions < 0, -1, self.version_items[versions]) if self.changing else versions
         context, rates = _context(numbers, flags, width, standard), None
         if self._truth:
             plain = context if standard is None else _context(numbers, flags, width, None)
@@ -68,16 +77,32 @@ class ClickLog:
             click=self._columns.read("click", rows),
             propensity=self._columns.read("propensity", rows),
             rates=rates,
+            version_pools=versions if self.changing else None,
+            extras={name: self._columns.read(name, rows) for name in self._columns.facts["extras"]},
+            start=start,
         )
 
     def chunks(self, size: int) -> Iterator[Events]:
         return (self.read(start, start + size) for start in range(0, len(self), size))
 
+    def version_names(self) -> list[str]:
+        """An item's newest version goes by its id, and an earlier one has a checksum of its features after that."""
+        newest = set(dict(zip(self.version_items.tolist(), itertools.count())).values())
+        return [
+            self.items[item] + ("" if version in newest else f" #{zlib.crc32(features.tobytes()):08x}")
+            for version, (item, features) in enumerate(zip(self.version_items, self.version_features, strict=True))
+        ]
+
+    def origins(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """Each event's file, by its position in `sources`, and its line."""
+        return list(
+            zip(*(self._columns.read(name, slice(start, stop)).tolist() for name in ("source", "line")), strict=True)
+        )
+
     def where(self, index: int) -> str:
         """The file and line of the log's event at `index`, for a message."""
-        source, line = (self._columns.read(name, np.array([index]))[0] for name in ("source", "line"))
-        facts = self._columns.facts
-        return f"{facts['sources'][source]}, {facts['line_word']} {line}"
+        ((source, line),) = self.origins(index % len(self), index % len(self) + 1)
+        return f"{self.sources[source]}, {self._columns.facts['line_word']} {line}"
 
     def require_propensities(self) -> None:
         """Refuse the log, naming the first such event, if the chance of any shown item is unknown."""
@@ -91,10 +116,10 @@ class ClickLog:
 def _context(numbers: np.ndarray, flags: np.ndarray, width: int, standard: Standard | None) -> np.ndarray:
     """The numbers, and then the packed flags. Each byte of those looks up its eight finished columns."""
     (count, split), places = numbers.shape, flags.shape[1]
-    mean, scale = np.zeros(split + 8 * places, np.float32), np.ones(split + 8 * places, np.float32)
+    mean, scale = np.zeros(split + 8 * places, numbers.dtype), np.ones(split + 8 * places, numbers.dtype)
     if standard is not None:
         mean[:width], scale[:width] = standard
-    context = np.empty((count, width), np.float32)
+    context = np.empty((count, width), numbers.dtype if standard is None else np.float32)
     context[:, :split] = (numbers - mean[:split]) * (1 / scale[:split])
     bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1)
     table = ((bits - mean[split:].reshape(-1, 1, 8)) * (1 / scale[split:].reshape(-1, 1, 8))).reshape(-1, 8)
@@ -115,5 +140,8 @@ def read_pools(columns: ColumnFile, rows: slice | np.ndarray) -> tuple[np.ndarra
     positions = np.arange(sizes.max(initial=0))
     present = positions < sizes[:, None]
     pools = np.full(present.shape, -1, np.int64)
-    pools[present] = columns.read("pool_items", (starts[:, None] + positions)[present])
+    # The pools of consecutive events lie together, and are read at once.
+    together = isinstance(rows, slice) and len(used) and starts[-1] + sizes[-1] - starts[0] == sizes.sum()
+    where = slice(starts[0], starts[-1] + sizes[-1]) if together else (starts[:, None] + positions)[present]
+    pools[present] = columns.read("pool_items", where)
     return pools, pool

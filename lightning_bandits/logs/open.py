@@ -2,12 +2,14 @@
 
 import glob
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from lightning_bandits.errors import BanditError
-from lightning_bandits.logs import truth, vowpal, yahoo
+from lightning_bandits.logs import dsjson, truth, vowpal, yahoo
 from lightning_bandits.logs.cache import cached_log
+from lightning_bandits.logs.evenness import unevenness
 from lightning_bandits.logs.events import Reading
 from lightning_bandits.logs.frames import json_frames, table_frames
 from lightning_bandits.logs.log import ClickLog
@@ -19,8 +21,11 @@ _OPEN_BANDIT_ITEMS = "item_context.csv"
 _NOT_LOGS = re.compile(rf"^[._]|^(readme|licen[cs]e|{_OPEN_BANDIT_ITEMS})|({truth.SUFFIX}|\.md)$", re.IGNORECASE)
 
 
-def open_log(path: str | Path, format: LogFormat | None = None) -> ClickLog:
-    """The log in a file, a folder or the matches of a glob. It is parsed again only if a file changes."""
+def open_log(path: str | Path, format: LogFormat | None = None, keep: Sequence[str] = ()) -> ClickLog:
+    """The log in a file, a folder or the matches of a glob. It is parsed again only if a file changes.
+
+    The columns named in `keep` are no features; their numbers are in `Events.extras`, as `column:NAME`.
+    """
     format = format or LogFormat()
     table = format.item_table and Path(format.item_table).expanduser().absolute()
     paths = [file for file in _find_files(str(path)) if file != table]
@@ -31,7 +36,11 @@ def open_log(path: str | Path, format: LogFormat | None = None) -> ClickLog:
     options = {name: getattr(format, name) for name in LogFormat.model_fields}
     options["item_table"] = table and str(table)
     stamp = [_stamp(file) for file in [*paths, truth.truth_path(paths[0]), *([table] if table else [])]]
-    return cached_log(list(map(str, paths)), options, stamp, lambda: _read(paths, LogFormat(**options)))
+    sources = list(map(str, paths))
+    log = cached_log(sources, [options, list(keep)], stamp, lambda: _read(paths, LogFormat(**options), keep))
+    if format.uniform and (why := unevenness(log)):
+        log.notes.append(why)
+    return log
 
 
 def _find_files(pattern: str) -> list[Path]:
@@ -64,30 +73,27 @@ def _stamp(path: Path) -> list[int] | None:
     return None
 
 
-def _read(paths: list[Path], format: LogFormat) -> Reading:
+def _read(paths: list[Path], format: LogFormat, keep: Sequence[str]) -> Reading:
     kinds = {kind: path for path in reversed(paths) if (kind := _recognise(path, format))}
     if len(kinds) > 1:
         examples = " and ".join(f"{path} is {kind}" for kind, path in kinds.items())
         raise BanditError(f"A log's files must have one format, but {examples}. Choose them with a glob.")
-    match list(kinds):
-        case ["a Yahoo! log"]:
-            return yahoo.read(paths, format)
-        case ["Vowpal Wabbit text"]:
-            return vowpal.read(paths, format)
-        case ["JSON Lines"]:
-            return TableLog(paths, format, json_frames, "line").read()
-        case ["a table"]:
-            return TableLog(paths, format, table_frames, "line").read()
-        case _:
-            return TableLog(paths, format, table_frames, "row").read()
+    kind = next(iter(kinds), "a table")
+    reader = {"a Yahoo! log": yahoo, "Vowpal Wabbit text": vowpal, "dsjson": dsjson}.get(kind)
+    if reader is None:
+        frames = json_frames if kind == "JSON Lines" else table_frames
+        return TableLog(paths, format, frames, "row" if kind.startswith("Parquet") else "line", keep).read()
+    if keep:
+        raise BanditError(f"{paths[0]} is {kind}, which has no columns, so it has none called {keep[0]!r}.")
+    return reader.read(paths, format)
 
 
 def _recognise(path: Path, format: LogFormat) -> str | None:
     """The file's format, or None if it is blank."""
     if next(read_bytes(path, 4), b"") in (b"PAR1", b"PK\x03\x04"):
         return "Parquet or a workbook"
-    lines = peek_lines(path, 200, format.encoding)
-    filled = [line.strip() for line in lines if line.strip()]
+    lines = peek_lines(path, vowpal.SAMPLE_LINES, format.encoding)
+    filled = [line.strip() for line in lines if line.strip()][:200]
     if not filled:
         return None
     if any(map(yahoo.LINE.match, filled)):
@@ -95,5 +101,5 @@ def _recognise(path: Path, format: LogFormat) -> str | None:
     if re.match(r"\[\s*\{", "".join(filled[:2])):
         raise BanditError(f"{path} is one JSON array. Save it as JSON Lines, with an object on each line.")
     if filled[0].startswith("{") or any(line.startswith('{"') for line in filled):
-        return "JSON Lines"
+        return "dsjson" if any(map(dsjson.KEYS.search, filled)) else "JSON Lines"
     return "Vowpal Wabbit text" if vowpal.recognises(lines) else "a table"

@@ -24,12 +24,16 @@ class LogFormat(TableFormat):
     """The column with the click: 1 or 0, true or false, yes or no."""
     reward: str | None = None
     """A column of any finite numbers, in place of the click."""
+    cost: str | None = None
+    """A column of any finite numbers where less is better, in place of the click. The reward is minus the cost."""
     propensity: str | None = None
     """The column with the probability that the logging policy showed that item."""
     candidates: str | None = None
     """The column that lists the items on offer. Without one, every item was always on offer."""
     time: str | None = None
     """The column with a date and time, or a number, that orders the events."""
+    position: str | None = None
+    """The column with the shown item's place in a slate."""
     user_features: Names | None = None
     """The columns that were known before the item was chosen. By default, all that have no other use."""
     item_features: Names | None = None

@@ -16,12 +16,13 @@ USUAL_NAMES = {
     " actionprobability loggingprob loggingprobability",
     "candidates": "candidates candidateids candidateitems pool actions arms",
     "time": "time timestamp datetime date ts eventtime createdat",
+    "cost": "",  # A column of that name is as often an item's price.
 }
 
 
 @dataclass(frozen=True)
 class Roles:
-    """Names of columns. Exactly one of `click` and `reward` is set."""
+    """Names of columns. Exactly one of `click`, `reward` and `cost` is set."""
 
     item: str
     click: str | None
@@ -29,6 +30,11 @@ class Roles:
     propensity: str | None
     candidates: str | None
     time: str | None
+    cost: str | None = None
+
+    @property
+    def outcome(self) -> str:
+        return str(self.click or self.reward or self.cost)
 
     def columns(self) -> dict[str, str]:
         return {role: name for role, name in vars(self).items() if name is not None}
@@ -38,12 +44,20 @@ def usual_columns(names: Sequence[str], role: str) -> list[str]:
     return [name for name in names if name_key(name).replace("_", "") in USUAL_NAMES[role].split()]
 
 
+def holds_lists(name: str, format: LogFormat) -> bool:
+    """Whether a column's lists and objects stay whole, since they are the candidates or are ignored."""
+    if name_key(name) in map(name_key, [*format.ignore, format.candidates or ""]):
+        return True
+    stated = map(name_key, [*(format.user_features or []), *(format.item_features or [])])
+    return not format.candidates and bool(usual_columns([name], "candidates")) and name_key(name) not in stated
+
+
 def find_roles(names: Sequence[str], format: LogFormat, path: str) -> Roles:
     found = {role: find_column(names, wanted) for role in USUAL_NAMES if (wanted := getattr(format, role))}
     others = [*format.ignore, *(format.user_features or []), *(format.item_features or [])]
     taken = {name_key(name) for name in [*found.values(), *others]}
     free = [name for name in names if name_key(name) not in taken]
-    outcomes = {"click", "reward"}
+    outcomes = {"click", "reward", "cost"}
     settled = found.keys() | (outcomes if outcomes & found.keys() else set())
     for role in [role for role in USUAL_NAMES if role not in settled]:
         matches = usual_columns(free, role)
@@ -51,15 +65,15 @@ def find_roles(names: Sequence[str], format: LogFormat, path: str) -> Roles:
             raise BanditError(f"In {path} the {role} could be any of {listed(matches)}. Set --data.{role}.")
         if matches:
             found[role] = matches[0]
-    if outcomes <= found.keys():
+    if len(both := [role for role in found if role in outcomes]) > 1:
         raise BanditError(
-            f"{path} has both a click, {found['click']!r}, and a reward, {found['reward']!r}."
-            " Choose one with --data.click or --data.reward."
+            f"{path} has both a {both[0]}, {found[both[0]]!r}, and a {both[1]}, {found[both[1]]!r}."
+            f" Choose one with --data.{both[0]} or --data.{both[1]}."
         )
-    for role, present in (("item", "item" in found), ("click", outcomes & found.keys())):
-        if not present:
-            raise BanditError(
-                f"Cannot tell which column of {path} holds the {role}. Name it with --data.{role}."
-                f" The columns are {listed(names)}."
-            )
+    if "item" not in found or not both:
+        role, flags = ("click", "click, --data.reward or --data.cost") if "item" in found else ("item", "item")
+        raise BanditError(
+            f"Cannot tell which column of {path} holds the {role}. Name it with --data.{flags}."
+            f" The columns are {listed(names)}."
+        )
     return Roles(found.pop("item"), *(found.get(role) for role in list(USUAL_NAMES)[1:]))

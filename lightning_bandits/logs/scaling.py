@@ -10,19 +10,24 @@ from lightning_bandits.errors import BanditError
 from lightning_bandits.logs.events import Events
 from lightning_bandits.logs.log import ClickLog
 
+_IDENTITY = "(item)="
+_MOST_IDENTITIES = 100
+
 
 @dataclass(frozen=True)
 class Columns:
     names: list[str]
     mean: list[float]
     scale: list[float]
+    decimal_commas: list[str] | None = None
+    """The names whose numbers the log wrote with one. The first release did not record them."""
 
     def align(self, names: Sequence[str], values: np.ndarray, sparse: bool) -> np.ndarray:
         """Standardised columns in this order. A level or a sparse feature that the other log lacks is 0."""
         if list(names) != self.names:
             positions = {name: position for position, name in enumerate(names)}
             columns = {name.partition("=")[0] for name in names}
-            aligned = np.zeros((len(values), len(self.names)), np.float32)
+            aligned = np.zeros((len(values), len(self.names)), values.dtype)
             for position, name in enumerate(self.names):
                 column, is_level, _ = name.partition("=")
                 if name in positions:
@@ -31,9 +36,9 @@ class Columns:
                     raise BanditError(f"The policy was trained with the feature {column!r}, which is not here.")
             values = aligned
         if any(self.mean) or any(scale != 1 for scale in self.scale):
-            values = values - np.array(self.mean, np.float32)
-            values *= 1 / np.array(self.scale, np.float32)
-        return values
+            values = values - np.array(self.mean, values.dtype)
+            values *= 1 / np.array(self.scale, values.dtype)
+        return values.astype(np.float32, copy=False)
 
 
 @dataclass(frozen=True)
@@ -44,14 +49,18 @@ class LogScaling:
     @classmethod
     def of(cls, log: ClickLog, sample: np.ndarray | None) -> Self:
         """With a sample of the log's contexts, they are also centred and scaled to a mean length of 1."""
-        features, names = log.item_features.astype(np.float64), log.item_feature_names
+        # A network takes each version for an item of its own, so features tell it which are one item's.
+        counts = np.bincount(log.version_items)
+        changing = [item for item in np.argsort(-counts, kind="stable")[:_MOST_IDENTITIES] if counts[item] > 1]
+        names, features = _with_identities(log, [_IDENTITY + log.items[item] for item in changing])
+        features = features.astype(np.float64)
         numeric = np.array(["=" not in name for name in names], bool) & (features.std(0) > 0)
         mean, scale = np.where(numeric, features.mean(0), 0), np.where(numeric, features.std(0), 1)
         centre, spread = log.context_mean, log.context_scale
         if sample is not None:
             centre = sample.mean(0, dtype=np.float64)
             spread = spread * (np.sqrt((sample.var(0, dtype=np.float64) / spread**2).sum()) or 1)
-        user = Columns(log.context_names, centre.tolist(), spread.tolist())
+        user = Columns(log.context_names, centre.tolist(), spread.tolist(), log.decimal_commas)
         return cls(user, Columns(names, mean.tolist(), scale.tolist()))
 
     def context(self, names: Sequence[str], values: np.ndarray, sparse: bool = False) -> np.ndarray:
@@ -66,4 +75,12 @@ class LogScaling:
         return replace(events, context=self.context(log.context_names, events.context))
 
     def item_features(self, log: ClickLog) -> np.ndarray:
-        return self.item.align(log.item_feature_names, log.item_features, log.sparse)
+        """(V, f): a row for each of the log's versions of items."""
+        identities = [name for name in self.item.names if name.startswith(_IDENTITY)]
+        return self.item.align(*_with_identities(log, identities), log.sparse)
+
+
+def _with_identities(log: ClickLog, identities: list[str]) -> tuple[list[str], np.ndarray]:
+    codes = {_IDENTITY + item: code for code, item in enumerate(log.items)}
+    flags = log.version_items[:, None] == np.array([codes.get(name, -1) for name in identities])
+    return log.item_feature_names + identities, np.hstack([log.version_features, flags])

@@ -14,7 +14,7 @@ from lightning_bandits.errors import BanditError
 from lightning_bandits.io.files import replacing, write_json
 from lightning_bandits.io.limits import MAX_CANDIDATES
 from lightning_bandits.logs.cache import cached_log
-from lightning_bandits.logs.events import Batch, Reading
+from lightning_bandits.logs.events import ParsedEvents, Pools, Reading
 from lightning_bandits.logs.log import ClickLog
 from lightning_bandits.logs.truth import FORMAT, Truth, truth_path
 from lightning_bandits.logs.yahoo import R6B_FEATURES
@@ -94,7 +94,7 @@ class _Site:
         )
         self.codes = {item: code for code, item in enumerate(self.truth.items)}
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[ParsedEvents]:
         thresholds = np.round(self.truth.features * 256 - 1).astype(np.uint8)
         for start in range(0, self.events, _BATCH):
             index = np.arange(start, min(start + _BATCH, self.events))
@@ -107,24 +107,23 @@ class _Site:
             sizes = np.array([len(members) for members in pools])
             shown = (pick * sizes[pool]).astype(int)
             item = np.concatenate(pools)[(sizes.cumsum() - sizes)[pool] + shown]
-            yield Batch(
+            yield ParsedEvents(
                 source=np.zeros_like(index),
                 line=index + 1,
                 time=_FIRST_SECOND + index // _EVENTS_A_SECOND,
                 numbers=np.empty((len(index), 0)),
                 flags=draws[: len(index)] <= thresholds[segment],
-                pools=[[self.truth.items[code] for code in members] for members in pools],
+                pools=Pools.of([[self.truth.items[code] for code in members] for members in pools]),
                 pool=pool,
                 shown=shown,
                 click=(luck < self.truth.rates[segment, item]).astype(int),
                 propensity=1 / sizes[pool],
             )
 
-    def true_clicks(self, batch: Batch) -> tuple[float, float]:
+    def true_clicks(self, batch: ParsedEvents) -> tuple[float, float]:
         """How many clicks a random choice and the oracle can expect on these events."""
-        pools = np.full((len(batch.pools), max(map(len, batch.pools))), -1)
-        for codes, members in zip(pools, batch.pools, strict=True):
-            codes[: len(members)] = [self.codes[item] for item in members]
+        offered = Pools.of(batch.pools)
+        pools = np.array([*map(self.codes.__getitem__, offered.members), -1])[offered.codes]
         rates = self.truth.click_rates(batch.flags.astype(np.float32), pools, batch.pool)
         return rates.sum(axis=1) @ batch.propensity, rates.max(axis=1).sum()
 
@@ -177,14 +176,16 @@ def _joined(words: pa.Array, counts: np.ndarray, separator: str) -> pa.Array:
     return pc.binary_join(pa.ListArray.from_arrays(offsets, words), separator)
 
 
-def _r6b_lines(batch: Batch) -> pa.Array:
+def _r6b_lines(batch: ParsedEvents) -> pa.Array:
     width = batch.flags.shape[1]
     indices = pa.array([str(index + 1) for index in range(width)]).take(np.flatnonzero(batch.flags) % width)
-    shown = [batch.pools[pool][at] for pool, at in zip(batch.pool.tolist(), batch.shown.tolist(), strict=True)]
-    pools = pa.array(["|" + " |".join(members) + "\n" for members in batch.pools])
+    offered = Pools.of(batch.pools)
+    items = pa.array(offered.members)
+    shown = items.take(offered.codes[batch.pool, batch.shown])
+    pools = pa.array(["|" + " |".join(items.take(codes[codes >= 0]).to_pylist()) + "\n" for codes in offered.codes])
     return pc.binary_join_element_wise(
         pa.array(batch.time).cast(pa.string()),
-        pa.array(shown),
+        shown,
         pa.array(batch.click).cast(pa.string()),
         "|user",
         _joined(indices, batch.flags.sum(axis=1), " "),

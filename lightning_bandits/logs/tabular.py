@@ -1,180 +1,153 @@
 """Logs with named columns: CSV, Parquet, .xlsx, JSON Lines, and the Open Bandit Dataset."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from lightning_bandits.errors import BanditError
-from lightning_bandits.io.limits import MAX_CANDIDATES
-from lightning_bandits.logs import checks, items
+from lightning_bandits.logs import checks, decisions, items
+from lightning_bandits.logs.catalogue import Catalogue
 from lightning_bandits.logs.checks import BadLines, Faults
-from lightning_bandits.logs.events import Batch, Reading
+from lightning_bandits.logs.events import ParsedEvents, Reading
 from lightning_bandits.logs.features import Features
 from lightning_bandits.logs.frames import flattened
 from lightning_bandits.logs.options import LogFormat
-from lightning_bandits.logs.roles import find_roles
+from lightning_bandits.logs.roles import find_roles, holds_lists
 from lightning_bandits.tables import cells
-from lightning_bandits.tables.columns import table_decimal
 
 FrameReader = Callable[[Path, LogFormat, BadLines, list[str]], Iterator[pd.DataFrame]]
 
 
 class TableLog:
-    """Reads the files twice: first to find the items and the categories' levels, then to encode."""
+    """Parses the files into a spool, settles each column from all its cells, and only then makes events."""
 
-    def __init__(self, paths: list[Path], format: LogFormat, read_frames: FrameReader, line_word: str) -> None:
-        self.paths, self.format, self.read_frames = paths, format, read_frames
-        self.bad_lines = BadLines(format.skip_bad_lines, line_word)
-        self.notes: list[str] = []
-        frames = self._frames(BadLines(format.skip_bad_lines, line_word), self.notes)
-        if (first := next((frame for _, frame in frames), None)) is None:
+    def __init__(
+        self, paths: list[Path], format: LogFormat, read_frames: FrameReader, line_word: str, keep: Sequence[str] = ()
+    ) -> None:
+        self.paths, self.format = paths, format
+        self.bad_lines, self.notes = BadLines(format.skip_bad_lines, line_word), list[str]()
+        self.features, self.sources = Features(format.decimal, format.max_levels), list[int]()
+        for source, path in enumerate(paths):
+            for frame in read_frames(path, format, self.bad_lines, self.notes):
+                frame = decisions.known_keys(frame, path, keep)
+                self.features.survey(flattened(frame, whole=lambda name: holds_lists(name, format)))
+                self.sources.append(source)
+        if not self.sources:
             raise BanditError(f"There are no events in {paths[0]}.")
-        self.roles = find_roles(list(first.columns), format, str(paths[0]))
+        self.columns = self.features.frames.columns()
+        self.roles = find_roles(list(self.columns), format, str(paths[0]))
         self.notes.append(f"Columns: {', '.join(f'{role} {name!r}' for role, name in self.roles.columns().items())}.")
-
-        sample = flattened(first.drop(columns=[self.roles.item, self.roles.candidates], errors="ignore"))
-        self.decimal = format.decimal or table_decimal([sample[name] for name in sample])
-        self.features = Features(self.decimal, format.max_levels)
-        self.catalogue: list[str] = []
-
-        names = list(dict.fromkeys([*first, *sample]))
-        # With an item table, a name that the log lacks may be that of a column there.
-        find = cells.match_column if format.item_table else cells.find_column
-        item_columns = [name for wanted in format.item_features or [] if (name := find(names, wanted))]
-        ignored = [name for wanted in format.ignore if (name := find(names, wanted))]
-        self.unwanted = [*self.roles.columns().values(), *item_columns, *ignored]
-        self.wanted = format.user_features and [cells.find_column(names, name) for name in format.user_features]
-        guessing = format.user_features is None and format.item_features is None
-        suspects = [name for name in self._context(first) if guessing and name in first]
-        self.item_columns = items.ItemColumns(item_columns, suspects)
+        self.kept = {f"column:{name}": cells.find_column(self.columns, name) for name in keep}
+        usual_position = decisions.POSITION if decisions.POSITION in self.columns else "position"
+        self.position = (cells.find_column if format.position else cells.match_column)(
+            self.columns, format.position or usual_position
+        )
 
     def read(self) -> Reading:
-        for _, frame in self._frames(BadLines(self.format.skip_bad_lines), []):
-            self.features.survey(self._context(frame))
-            self.item_columns.survey(frame, self._ids(frame))
-        table = self.item_columns.table()
-        self.notes += self.features.settle("User", without=tuple(table.columns))
-        if self.format.item_table:
-            listed = items.read_item_table(Path(self.format.item_table), self.roles.item, self.format)
-            table = listed.join(table[table.columns.difference(listed.columns, sort=False)], how="outer")
-            if stated := self.format.item_features:
-                table = table[list(dict.fromkeys(cells.find_column(table.columns, name) for name in stated))]
-        if self.roles.candidates is None:
-            self._offer_everything(list(table.index))
-        names, rows = items.encode_items(table, self.format, self.notes)
-        return Reading(
-            self._batches(),
-            self.features.number_names,
-            self.features.flag_names,
-            item_feature_names=names,
-            item_features=dict(zip(table.index, rows, strict=True)),
-            notes=self.notes,
-            line_word=self.bad_lines.line_word,
-        )
+        format, roles = self.format, self.roles
+        self.catalogue = Catalogue(self.columns, roles, format, self.notes)
+        self.catalogue.find_ids(self.sources, self.features.frames.spool, exact=decisions.ID in self.columns)
+        # A name that the log lacks may be that of a column in the item table, or of a candidate's field.
+        elsewhere = bool(format.item_table or self.catalogue.objects)
+        stated = self._named(format.item_features or [], elsewhere)
+        unwanted = {*roles.columns().values(), *self.kept.values(), *stated, decisions.ID, decisions.POSITION}
+        unwanted |= set(self._named(format.ignore, elsewhere))
+        wanted = self.columns if format.user_features is None else self._named(format.user_features, optional=False)
+        context = [name for name in self.columns if name in wanted and name not in unwanted]
+        guessing = format.user_features is None and format.item_features is None
 
-    def _frames(self, bad_lines: BadLines, notes: list[str]) -> Iterator[tuple[int, pd.DataFrame]]:
-        for source, path in enumerate(self.paths):
-            for frame in self.read_frames(path, self.format, bad_lines, notes):
-                yield source, frame
+        self.features.find_marks(without=(roles.item, roles.candidates or roles.item, decisions.ID))
+        times = self._time_reader()
+        item_columns = self.catalogue.find_features(items.ItemColumns(stated, context if guessing else []), times)
+        self.context = [name for name in context if name not in item_columns]
+        self.notes += self.features.settle("User", without=tuple(self.columns.keys() - self.context))
+        numbers = self.features.number_names
+        commas = [name.removeprefix("context.") for name in self.context if self.features.marks[name] == ","]
+        reading = Reading(self._batches(times), numbers, self.features.flag_names, notes=self.notes)
+        reading = replace(reading, line_word=self.bad_lines.line_word, decimal_commas=commas)
+        self.catalogue.describe(reading)
+        return reading
 
-    def _context(self, frame: pd.DataFrame) -> pd.DataFrame:
-        context = flattened(frame.drop(columns=self.unwanted, errors="ignore"))
-        context = context.drop(columns=self.unwanted, errors="ignore")
-        if self.wanted is None:
-            return context
-        prefixes = tuple(f"{name}." for name in self.wanted)
-        return context[[name for name in context if f"{name}.".startswith(prefixes)]]
+    def _named(self, wanted: Iterable[str], optional: bool) -> list[str]:
+        """The columns of these names. That of a nested field stands for all its parts."""
+        parts = defaultdict(list)
+        for name in self.columns:
+            for end in [*(place for place, letter in enumerate(name) if letter == "."), len(name)]:
+                parts[name[:end]].append(name)
+        found = ((cells.match_column if optional else cells.find_column)(parts, name) for name in wanted)
+        return [column for name in found if name for column in parts[name]]
 
-    def _ids(self, frame: pd.DataFrame) -> pd.Series:
-        return cells.read_text(_column(frame, self.roles.item))
+    def _time_reader(self) -> Callable[[int], np.ndarray]:
+        """What gives a frame's times, as dates or as numbers according to the whole column."""
+        if (name := self.roles.time) is None:
+            return lambda number: np.zeros(len(self.columns[self.roles.item][number]))
+        column, day_first = self.columns[name], self.format.day_first
+        if not cells.mostly_dates(column):
+            return lambda number: self._numbers(column[number])
+        day_first = cells.day_comes_first(column) if day_first is None else day_first
+        return lambda number: cells.read_dates(column[number], day_first)
 
-    def _offer_everything(self, ids: list[str]) -> None:
-        if len(ids) > MAX_CANDIDATES:
-            raise BanditError(
-                f"{self.paths[0]} has {len(ids):,} items, and the limit is {MAX_CANDIDATES:,} candidates."
-                " List each event's in a column, and name it with --data.candidates."
-            )
-        self.catalogue = sorted(ids, key=lambda item: (len(item), item))
-        self.notes.append(f"No column lists the candidates, so all {len(ids):,} items count as always on offer.")
+    def _numbers(self, column: pd.Series) -> np.ndarray:
+        return cells.read_numbers(column, self.features.marks[column.name])
 
-    def _batches(self) -> Iterator[Batch]:
-        for source, frame in self._frames(self.bad_lines, []):
-            yield self._batch(source, frame)
-        self.notes += self.features.gap_notes() + self.bad_lines.notes()
+    def _batches(self, times: Callable[[int], np.ndarray]) -> Iterator[ParsedEvents]:
+        repeats, start = np.zeros(0, bool), 0
+        if decisions.ID in self.columns:
+            repeats = decisions.repeats(self.columns[decisions.ID], map(times, range(len(self.sources))), self.notes)
+        for number, source in enumerate(self.sources):
+            faults, time = Faults(), times(number)
+            batch = self._batch(number, start, time, faults)
+            surplus = np.flatnonzero(repeats[start : (start := start + len(time))])
+            yield faults.remove(batch, self.paths[source], self.bad_lines, surplus.tolist())
+        self.notes[:] = dict.fromkeys(self.notes + self.features.gap_notes() + self.bad_lines.notes())
 
-    def _batch(self, source: int, frame: pd.DataFrame) -> Batch:
-        faults = Faults()
-        pools, pool, shown = self._choices(frame, faults)
-        sizes = np.array([len(members) or 1 for members in pools])[pool]
-        numbers, flags = self.features.encode(self._context(frame))
+    def _batch(self, number: int, start: int, time: np.ndarray, faults: Faults) -> ParsedEvents:
+        outcome = self.columns[self.roles.outcome][number]
+        pools, pool, shown = self.catalogue.choices(number, start, faults)
+        frame = pd.DataFrame({name: self.columns[name][number] for name in self.context}, outcome.index)
+        numbers, flags = self.features.encode(frame)
         for name, column in zip(self.features.number_names, numbers.T, strict=True):
             faults.add(abs(column) > checks.LARGEST_NUMBER, f"{name!r} is infinite or too large")
-        batch = Batch(
-            source=np.full(len(frame), source),
-            line=frame.index.to_numpy(),
-            click=self._rewards(frame, faults),
-            propensity=self._propensities(frame, sizes, faults),
-            time=self._times(frame, faults),
-            numbers=numbers,
-            flags=flags,
-            pools=pools,
-            pool=pool,
-            shown=shown,
-        )
-        return faults.remove(batch, self.paths[source], self.bad_lines)
+        rewards = self._rewards(outcome, faults)
+        propensities = self._propensities(number, pools.sizes().clip(1)[pool], faults)
+        if self.roles.time:
+            cause = "the time {} is neither a date nor a number (--data.ignore leaves a column out)"
+            faults.add(~np.isfinite(time), cause, self.columns[self.roles.time][number].iloc)
+        extras = {key: self._shares(self.columns[name][number]) for key, name in self.kept.items()}
+        if self.position and self.position in self.features.marks:
+            extras["position"] = self._numbers(self.columns[self.position][number])
+        source, line = np.full(len(time), self.sources[number]), outcome.index.to_numpy()
+        return ParsedEvents(source, line, time, numbers, flags, pools, pool, shown, rewards, propensities, extras)
 
-    def _choices(self, frame: pd.DataFrame, faults: Faults) -> tuple[list[list[str]], np.ndarray, np.ndarray]:
-        ids = self._ids(frame)
-        faults.add((ids == "").to_numpy(), "the item is missing")
-        pools, pool = [self.catalogue], np.zeros(len(frame), int)
-        if self.roles.candidates:
-            pools, pool = items.read_pools(frame.reindex(columns=[self.roles.candidates]).iloc[:, 0], ids)
-        positions = faults.parse_pools(pools, pool, checks.positions_in)
-        shown = np.array([positions[at].get(item, -1) for at, item in zip(pool, ids.tolist(), strict=True)])
-        faults.add(shown < 0, "the shown item {} is not among the candidates", ids.iloc)
-        return pools, pool, shown
-
-    def _rewards(self, frame: pd.DataFrame, faults: Faults) -> np.ndarray:
-        column = _column(frame, self.roles.click or self.roles.reward)
-        rewards = cells.read_clicks(column, self.decimal)
-        faults.add(cells.is_missing(column), f"the {'click' if self.roles.click else 'reward'} is missing")
+    def _rewards(self, column: pd.Series, faults: Faults) -> np.ndarray:
+        word = "click" if self.roles.click else "cost" if self.roles.cost else "reward"
+        values = cells.read_clicks(column, self.features.marks[column.name])
+        if np.isnan(values).any():
+            faults.add(cells.is_missing(column), f"the {word} is missing")
         if self.roles.click:
             cause = "the click {} is not 0 or 1 (other amounts need --data.reward)"
-            faults.add((rewards != 0) & (rewards != 1), cause, column.iloc)
-        finite = abs(rewards) <= checks.LARGEST_NUMBER
-        faults.add(~finite, "the reward {} is not a finite number", column.iloc)
-        return rewards
+            faults.add((values != 0) & (values != 1), cause, column.iloc)
+        faults.add(~(abs(values) <= checks.LARGEST_NUMBER), f"the {word} {{}} is not a finite number", column.iloc)
+        return 0.0 - values if self.roles.cost else values
 
-    def _propensities(self, frame: pd.DataFrame, sizes: np.ndarray, faults: Faults) -> np.ndarray:
-        column = _column(frame, self.roles.propensity)
-        chances, missing = cells.read_numbers(column, self.decimal), cells.is_missing(column)
-        chances = chances / np.where(column.astype("str").str.endswith("%"), 100, 1)
+    def _shares(self, column: pd.Series) -> np.ndarray:
+        per_cent = cells.is_text(column) and column.str.endswith("%", na=False).to_numpy(bool)
+        return self._numbers(column) / np.where(per_cent, 100, 1)
+
+    def _propensities(self, number: int, sizes: np.ndarray, faults: Faults) -> np.ndarray:
+        if self.roles.propensity is None:
+            return 1 / sizes if self.format.uniform else np.full(len(sizes), np.nan)
+        column = self.columns[self.roles.propensity][number]
+        chances, missing = self._shares(column), cells.is_missing(column)
         possible = (chances >= checks.SMALLEST_PROPENSITY) & (chances <= 1)
         faults.add(~possible & ~missing, "the propensity {} is not above 0 and at most 1", column.iloc)
         if self.format.uniform:
             cause = "the propensity {} is not 1 over the number of candidates, as --data.uniform says"
-            even = checks.is_uniform(np.where(possible, chances, 0), sizes)
-            faults.add(~even & ~missing, cause, column.iloc)
+            faults.add(~checks.is_uniform(np.where(possible, chances, 0), sizes) & ~missing, cause, column.iloc)
             return 1 / sizes
-        if self.roles.propensity and self.format.skip_bad_lines:
-            faults.add(missing, "the propensity is missing")
+        faults.add(missing & self.format.skip_bad_lines, "the propensity is missing")
         return chances
-
-    def _times(self, frame: pd.DataFrame, faults: Faults) -> np.ndarray:
-        if self.roles.time is None:
-            return np.zeros(len(frame))
-        column = _column(frame, self.roles.time)
-        times = cells.read_dates(column, self.format.day_first)
-        if np.isnan(times).mean() > 0.5:
-            times = cells.read_numbers(column, self.decimal)
-        cause = "the time {} is neither a date nor a number (--data.ignore leaves a column out)"
-        faults.add(~np.isfinite(times), cause, column.iloc)
-        return times
-
-
-def _column(frame: pd.DataFrame, name: str | None) -> pd.Series:
-    """A column of plain cells, which are empty if this file or this stretch of JSON lacks it."""
-    column = frame[name] if name in frame else pd.Series("", frame.index, "str")
-    return column.astype("str") if column.dtype == object else column

@@ -1,170 +1,167 @@
-"""Vowpal Wabbit's `cb_adf` text: an event is a `shared` line and a line an action, then a blank line."""
+"""Vowpal Wabbit's text: in `cb_adf` an event is a `shared` line and a line an action, and in `cb` one line."""
 
 import re
-from collections import Counter
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-
-from lightning_bandits.io.limits import MAX_CANDIDATES, MAX_FEATURES
-from lightning_bandits.logs.checks import (
-    SMALLEST_PROPENSITY,
-    BadLine,
-    BadLines,
-    check_candidate_count,
-    quoted,
-    read_number,
-)
-from lightning_bandits.logs.events import Batch, Reading
+from lightning_bandits.io.limits import MAX_CANDIDATES
+from lightning_bandits.logs import sparse
+from lightning_bandits.logs.checks import LARGEST_NUMBER, BadLine, BadLines, check_candidate_count, quoted, read_number
+from lightning_bandits.logs.events import Reading
 from lightning_bandits.logs.options import LogFormat
-from lightning_bandits.tables.reader import check_size
-from lightning_bandits.tables.source import read_blocks
+from lightning_bandits.logs.sparse import Actions, Event, Features
+from lightning_bandits.tables.source import peek_lines, read_blocks
 
-_LABELLED = re.compile(r"\s*\w+:[-+.\w]+(:[-+.\w]*)?(\s+[^\s|]*\s*)?\|")
-_BATCH = 2048
-_COUNTED_NAMES = 200_000
+SAMPLE_LINES = 20_000
+"""The first label may be a long way down."""
 
-_Features = dict[str, float]
-
-
-class _Event(NamedTuple):
-    source: int
-    line: int
-    shared: _Features
-    items: list[str]
-    actions: list[_Features]
-    shown: int
-    reward: float
-    propensity: float
+_LABEL = re.compile(r"\s*(?:\d+\s+)*(\w+):[-+.\w]+(?::([-+.\w]*))?(?:\s+[^|]*)?\|")
+_PROBABILITY = re.compile(r"0?\.\d+|1(\.0*)?|[\d.]+e-\d+")
+_EXPECTED = "expected `action:cost:probability tag |namespace features`, or the part from the bar"
 
 
 def recognises(lines: list[str]) -> bool:
-    starts = {line.strip().partition("|")[0].strip() for line in lines}
-    return "shared" in starts or ("" in starts and any(map(_LABELLED.match, lines)))
+    """A table of times between bars, such as `10:30:00|a`, has no probabilities."""
+    starts = {line.partition("|")[0].strip().partition(" ")[0] for line in lines if "|" in line or not line.strip()}
+    labels = [label[2] or "" for label in map(_LABEL.match, lines) if label]
+    likely = sum(1 for probability in labels if _PROBABILITY.fullmatch(probability))
+    return any(re.match(r"\s*shared(\s+'\S*|\s+\S+(?=\|))?\s*\|", line) for line in lines[:200]) or (
+        likely > len(labels) / 2 or ("" in starts and bool(labels))
+    )
 
 
 def read(paths: list[Path], format: LogFormat) -> Reading:
-    """Two passes: the first finds which features there are."""
-    bad_lines, notes = BadLines(format.skip_bad_lines), list[str]()
-    in_shared, in_actions = Counter[str](), Counter[str]()
-    for event in _events(paths, format, bad_lines):
-        _count(in_shared, [event.shared])
-        _count(in_actions, event.actions)
-    context, described = _most_common(in_shared, "shared", notes), _most_common(in_actions, "action", notes)
-    item_features: dict[str, np.ndarray] = {}
-
-    def batches() -> Iterator[Batch]:
-        events = _events(paths, format, BadLines(skip=True))
-        while batch := list(islice(events, _BATCH)):
-            for event in batch:
-                for item, features in zip(event.items, event.actions, strict=True):
-                    if item not in item_features:
-                        item_features[item] = _dense(features, described)
-            check_size(len(item_features), len(described), "The table of distinct actions and their features")
-            source, line, shared, pools, _, shown, reward, propensity = zip(*batch, strict=True)
-            yield Batch(
-                source=np.array(source),
-                line=np.array(line),
-                time=np.zeros(len(batch)),
-                numbers=np.array([_dense(features, context) for features in shared]),
-                flags=np.empty((len(batch), 0), bool),
-                pools=pools,
-                pool=np.arange(len(batch)),
-                shown=np.array(shown),
-                click=np.array(reward),
-                propensity=np.array(propensity),
-            )
-
-    return Reading(batches(), list(context), [], list(described), item_features, notes + bad_lines.notes(), sparse=True)
+    parser, sample = (
+        _Parser(format),
+        [line for path in paths[:3] for line in peek_lines(path, SAMPLE_LINES, format.encoding)],
+    )
+    single = _has_single_lines(sample)
+    events = (
+        event
+        for source, path in enumerate(paths)
+        for event in (parser.single_lines if single else parser.paragraphs)(source, path)
+    )
+    reading = sparse.read(events, parser.actions, format, parser.bad_lines)
+    if single:
+        reading.notes.append(
+            f"Read as --cb lines, with actions from 1 to the highest there is, {len(parser.actions.codes)}."
+        )
+    return reading
 
 
-def _count(counts: Counter[str], examples: list[_Features]) -> None:
-    for features in examples:
-        counts.update(features.keys() if len(counts) < _COUNTED_NAMES else features.keys() & counts.keys())
+def _has_single_lines(lines: list[str]) -> bool:
+    """In `cb_adf`, blank lines part the labels, an event has several lines, and the action's number may be 0."""
+    if any(line.lstrip().startswith(("shared", "0:")) for line in lines):
+        return False
+    paragraphs = [list(group) for filled, group in groupby(lines, lambda line: bool(line.strip())) if filled]
+    labels = [sum(1 for line in paragraph if _LABEL.match(line)) for paragraph in paragraphs]
+    return sum(labels) > 1.5 * sum(map(bool, labels)) or all(len(paragraph) == 1 for paragraph in paragraphs)
 
 
-def _most_common(counts: Counter[str], kind: str, notes: list[str]) -> dict[str, int]:
-    if len(counts) > MAX_FEATURES:
-        notes.append(f"Kept the {MAX_FEATURES:,} most frequent of the {kind} features.")
-    kept = sorted(name for name, _ in counts.most_common(MAX_FEATURES))
-    return {name: column for column, name in enumerate(kept)}
+class _Parser:
+    def __init__(self, format: LogFormat) -> None:
+        self.format, self.actions, self.bad_lines = format, Actions(format.ignore), BadLines(format.skip_bad_lines)
+        # Most actions recur, so each is parsed once. One with no features is known by its position alone.
+        self._code: Callable[[str], int | None] = lru_cache(2**16)(self._described)
 
-
-def _dense(features: _Features, columns: dict[str, int]) -> np.ndarray:
-    row = np.zeros(len(columns), np.float32)
-    for name in features.keys() & columns.keys():
-        row[columns[name]] = features[name]
-    return row
-
-
-def _events(paths: list[Path], format: LogFormat, bad_lines: BadLines) -> Iterator[_Event]:
-    for source, path in enumerate(paths):
-        for paragraph in _paragraphs(path, format):
-            shared, items, actions = _Features(), [], list[_Features]()
-            labels: list[tuple[int, float, float]] = []
+    def single_lines(self, source: int, path: Path) -> Iterator[Event | None]:
+        for line, text in self._lines(path):
             try:
-                for line, text in paragraph:
-                    label, tag, features = _parse_line(text)
-                    if label == "shared":
-                        if line != paragraph[0][0]:
-                            raise BadLine("a shared line must start an event, after a blank line")
-                        shared = features
-                        continue
-                    if label:
-                        if labels:
-                            raise BadLine("the event has a second label; a blank line may be missing")
-                        labels.append((len(actions), *_outcome(label)))
-                    # The label's action number means nothing, so an action is known by what describes it.
-                    items.append(tag or _spelt(features) or str(len(actions)))
-                    actions.append(features)
-                    check_candidate_count(len(actions))
-                line = paragraph[0][0]
-                if not labels:
-                    raise BadLine("no action of the event has an action:cost:probability label")
-                shown, reward, propensity = labels[0]
-                if format.uniform and np.isnan(propensity):
-                    propensity = 1 / len(actions)
+                if text.strip():
+                    yield self._single(source, line, text)
             except BadLine as cause:
-                bad_lines.report(path, line, cause)
-            else:
-                line += shown + len(paragraph) - len(actions)
-                yield _Event(source, line, shared, items, actions, shown, reward, propensity)
+                self.bad_lines.report(path, line, cause)
 
-
-def _paragraphs(path: Path, format: LogFormat) -> Iterator[list[tuple[int, str]]]:
-    paragraph: list[tuple[int, str]] = []
-    for block in read_blocks(path, format.encoding):
-        for line, text in enumerate(map(bytes.decode, block.data.splitlines()), block.first_line):
-            if not text.strip():
-                if paragraph:
-                    yield paragraph
+    def paragraphs(self, source: int, path: Path) -> Iterator[Event | None]:
+        paragraph: list[str] = []
+        for line, text in self._lines(path):
+            if text and not text.isspace():
+                if not paragraph:
+                    first = line
+                if len(paragraph) <= MAX_CANDIDATES + 1:  # Enough to be refused, without filling memory.
+                    paragraph.append(text)
+            elif paragraph:
+                try:
+                    yield self._event(source, first, paragraph)
+                except BadLine as cause:
+                    self.bad_lines.report(path, self._line, cause)
                 paragraph = []
-            elif len(paragraph) <= MAX_CANDIDATES + 1:  # Enough to be refused, without filling memory.
-                paragraph.append((line, text))
-    if paragraph:
-        yield paragraph
+
+    def _lines(self, path: Path) -> Iterator[tuple[int, str]]:
+        for block in read_blocks(path, self.format.encoding):
+            yield from enumerate(block.data.decode().split("\n")[:-1], block.first_line)
+        yield 0, ""
+
+    def _single(self, source: int, line: int, text: str) -> Event | None:
+        """Before the bar stand the label, any other actions on offer, and perhaps a tag."""
+        head, bar, body = text.partition("|")
+        words = head.split()
+        if words and (words[-1].startswith("'") or not (head[-1].isspace() or _LABEL.match(f"{words[-1]}|"))):
+            words.pop()
+        labels = [place for place, word in enumerate(words) if ":" in word]
+        if not bar or len(labels) > 1:
+            raise BadLine(_EXPECTED)
+        if not labels:
+            return None
+        offered = []
+        for number, *_ in (word.split(":") for word in words):
+            if not (number.isdecimal() and len(number) < 9 and int(number) > 0):
+                raise BadLine(f"the action {quoted(number)} is not a whole number from 1")
+            check_candidate_count(int(number))
+            offered.append(int(number) - 1)
+        outcome, shared = _outcome(words[labels[0]]), self.actions.wanted(_features(body))
+        for number in range(len(self.actions.codes), max(offered) + 1):
+            self.actions.code({}, number + 1)
+        return Event(source, line, shared, *((offered, labels[0]) if offered[1:] else ([], offered[0])), *outcome)
+
+    def _event(self, source: int, first: int, paragraph: list[str]) -> Event | None:
+        shared, codes, label, tags = Features(), list[int](), None, self.actions.tags
+        for self._line, text in enumerate(paragraph, first):
+            head, bar, body = text.partition("|")
+            words = head.split() if head else None
+            if not bar:
+                raise BadLine(_EXPECTED)
+            if words and words[0] == "shared":
+                if self._line != first:
+                    raise BadLine("a shared line must start an event, after a blank line")
+                shared = self.actions.wanted(_features(body))
+                continue
+            if (code := self._code(body)) is None:
+                code = self.actions.code({}, len(codes))
+            if words and ":" in words[0] and words[0][0] != "'":
+                if label:
+                    raise BadLine("the event has a second label; a blank line may be missing")
+                label = self._line, len(codes), _outcome(words.pop(0))
+            if words:
+                if words[1:]:
+                    raise BadLine(_EXPECTED)
+                if tags.setdefault(code, tag := words[0].removeprefix("'")) != tag:
+                    tags[code] = None
+            codes.append(code)
+        check_candidate_count(len(codes))
+        return label and Event(source, label[0], shared, codes, label[1], *label[2])
+
+    def _described(self, body: str) -> int | None:
+        return self.actions.code(features, 0) if (features := self.actions.wanted(_features(body))) else None
 
 
-def _parse_line(text: str) -> tuple[str, str, _Features]:
-    """The label, the tag, and the features under the names `namespace^feature`."""
-    head, *sections = text.split("|")
-    words = head.split()
-    label = words.pop(0) if words and (words[0] == "shared" or ":" in words[0]) else ""
-    if not sections or len(words) > 1:
-        raise BadLine("expected `action:cost:probability tag |namespace features`, or the part from the bar")
-    features: _Features = {}
-    for section in sections:
-        entries = section.split()
-        namespace, scale = _entry(entries.pop(0)) if section[:1].strip() else ("", 1.0)
-        for name, value in map(_entry, entries):
-            name = f"{namespace}^{name}" if namespace else name
-            features[name] = features.get(name, 0) + scale * value
-    for value in features.values():
-        read_number(value, "the feature value")
-    return label, "".join(words).removeprefix("'"), features
+def _features(body: str) -> Features:
+    """Those without a name are numbered by their place in their namespace."""
+    features: Features = {}
+    for section in body.split("|"):
+        words, prefix, scale, anonymous = section.split(), "", 1.0, 0
+        if section[:1].strip():
+            namespace, scale = _entry(words.pop(0))
+            prefix = namespace and f"{namespace}^"
+        for name, value in map(_entry, words):
+            if not name:
+                name, anonymous = str(anonymous), anonymous + 1
+            features[prefix + name] = value = features.get(prefix + name, 0) + scale * value
+            if not abs(value) <= LARGEST_NUMBER:
+                read_number(value, "the feature value")
+    return features
 
 
 def _entry(word: str) -> tuple[str, float]:
@@ -177,11 +174,4 @@ def _entry(word: str) -> tuple[str, float]:
 
 def _outcome(label: str) -> tuple[float, float]:
     _, cost, probability = [*label.split(":", 2), ""][:3]
-    propensity = read_number(probability, "the propensity") if probability else np.nan
-    if probability and not SMALLEST_PROPENSITY <= propensity <= 1:
-        raise BadLine(f"the propensity {quoted(probability)} is not above 0 and at most 1")
-    return 0.0 - read_number(cost, "the cost"), propensity
-
-
-def _spelt(features: _Features) -> str:
-    return " ".join(name if value == 1 else f"{name}:{value}" for name, value in sorted(features.items()))
+    return sparse.outcome(cost, probability)

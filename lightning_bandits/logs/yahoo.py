@@ -5,15 +5,15 @@ R6A: `1241160900 2 0 |user 1:1 2:0.3 |1 1:1 2:0.6 |2 1:1 2:0.1`, with six number
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_bandits.logs.checks import BadLine, BadLines, Faults, positions_in, quoted, read_number
-from lightning_bandits.logs.events import Batch, Reading
+from lightning_bandits.logs.checks import BadLine, BadLines, Faults, quoted, read_number
+from lightning_bandits.logs.events import ParsedEvents, Pools, Reading, Version
 from lightning_bandits.logs.options import LogFormat
 from lightning_bandits.logs.truth import load_truth
 from lightning_bandits.tables.source import Block, peek_lines, read_blocks
@@ -32,16 +32,16 @@ def read(paths: list[Path], format: LogFormat) -> Reading:
     heads = (list(filter(LINE.match, peek_lines(path, 200, format.encoding))) for path in paths)
     lines = next(filter(None, heads))
     version_a = sum(":" in line for line in lines) > len(lines) / 2
-    parser = _Parser(version_a, BadLines(format.skip_bad_lines))
 
-    def batches() -> Iterator[Batch]:
+    def batches() -> Iterator[ParsedEvents]:
         for source, path in enumerate(paths):
             for block in read_blocks(path, format.encoding, _BLOCK_BYTES):
                 if block.data.strip():
                     yield parser.parse(source, path, block)
         reading.notes += parser.bad_lines.notes()
 
-    reading = Reading(batches(), item_features=parser.item_features)
+    reading = Reading(batches())
+    parser = _Parser(version_a, BadLines(format.skip_bad_lines), reading)
     if version_a:
         reading.number_names = R6B_FEATURES[:_R6A_WIDTH]
         reading.item_feature_names = [f"item_{place + 1}" for place in range(_R6A_WIDTH)]
@@ -52,11 +52,10 @@ def read(paths: list[Path], format: LogFormat) -> Reading:
 
 
 class _Parser:
-    def __init__(self, version_a: bool, bad_lines: BadLines) -> None:
-        self.version_a, self.bad_lines = version_a, bad_lines
-        self.item_features: dict[str, np.ndarray] = {}
+    def __init__(self, version_a: bool, bad_lines: BadLines, reading: Reading) -> None:
+        self.version_a, self.bad_lines, self.reading = version_a, bad_lines, reading
 
-    def parse(self, source: int, path: Path, block: Block) -> Batch:
+    def parse(self, source: int, path: Path, block: Block) -> ParsedEvents:
         """All of a block's lines at once, in Arrow: a loop over them is too slow."""
         ends = np.flatnonzero(np.frombuffer(block.data, np.uint8) == ord("\n")) + 1
         buffers = [None, pa.py_buffer(np.append(0, ends)), pa.py_buffer(block.data)]
@@ -77,42 +76,40 @@ class _Parser:
 
         # Most of a line is its pool, and neighbours share theirs, so each is parsed once a block.
         offered, item = offered.dictionary_encode(), item.dictionary_encode()
-        pool, ids = offered.indices.to_numpy().astype(int), item.dictionary.to_pylist()
-        positions = faults.parse_pools(offered.dictionary.to_pylist(), pool, self._pool)
-        pairs, pair = np.unique(pool * len(ids) + item.indices.to_numpy(), return_inverse=True)
-        shown = np.array([positions[key // len(ids)].get(ids[key % len(ids)], -1) for key in pairs.tolist()])
-        faults.add(shown[pair] < 0, "the shown item {} is not among the candidates", item)
+        pool, written = offered.indices.to_numpy().astype(int), Pools.of(pc.split_pattern(offered.dictionary, "|"))
+        candidates = [entry.split() or [""] for entry in written.members]
+        versions = []
+        for code, words in enumerate(candidates):
+            try:
+                versions.append(self._version(*words) if words[1:] else words[0])
+            except BadLine as cause:
+                versions.append(words[0])
+                faults.add((written.codes == code).any(axis=1)[pool], str(cause))
+        pools = written.renamed([words[0] for words in candidates])
+        shown = faults.locate(pools, pool, item.dictionary.to_pylist(), item.indices.to_numpy())
 
         nothing = np.empty((len(filled), 0), bool)
-        batch = Batch(
+        batch = ParsedEvents(
             source=np.full(len(filled), source),
             line=block.first_line + filled,
             time=pc.if_else(timely, time, "0").cast(pa.uint64()).to_numpy().astype(float),
             numbers=users if self.version_a else nothing,
             flags=nothing if self.version_a else users,
-            pools=[list(members) for members in positions],
+            pools=written.renamed(versions) if self.version_a else pools,
             pool=pool,
-            shown=shown[pair],
+            shown=shown,
             click=clicks % 2,
-            propensity=1 / np.array([len(members) or 1 for members in positions])[pool],
+            propensity=1 / pools.sizes()[pool],
         )
         return faults.remove(batch, path, self.bad_lines)
 
-    def _pool(self, offered: str) -> dict[str, int]:
+    def _version(self, item: str, *words: str) -> Version:
         if not self.version_a:
-            items = [item.strip() for item in offered.split("|")]
-            if len(offered.replace("|", " ").split()) > len(items):
-                raise BadLine("a candidate has more than an id, as when two lines are joined")
-            return positions_in(items)
-        entries = [entry.split() or [""] for entry in offered.split("|")]
-        positions = positions_in([words[0] for words in entries])
-        for item, (_, *words) in zip(positions, entries, strict=True):
-            if len(words) > _R6A_WIDTH:
-                raise BadLine(f"the candidate {quoted(item)} has more than {_R6A_WIDTH} features")
-            # One article of the published log comes without its six features.
-            if item not in self.item_features and len(words) == _R6A_WIDTH:
-                self.item_features[item] = np.array(_pairs(words))
-        return positions
+            raise BadLine("a candidate has more than an id, as when two lines are joined")
+        if len(words) > _R6A_WIDTH:
+            raise BadLine(f"the candidate {quoted(item)} has more than {_R6A_WIDTH} features")
+        # One article of the published log comes without its six features.
+        return self.reading.version(item, np.array(_pairs(words))) if len(words) == _R6A_WIDTH else item
 
 
 def _fields(lists: pa.ListArray, count: int, rows: slice | np.ndarray = slice(None)) -> list[pa.Array]:
@@ -169,7 +166,7 @@ def _user_numbers(users: pa.Array, faults: Faults) -> np.ndarray:
     return numbers
 
 
-def _pairs(words: list[str]) -> list[float]:
+def _pairs(words: Iterable[str]) -> list[float]:
     values = [0.0] * _R6A_WIDTH
     for word in words:
         index, _, value = word.partition(":")

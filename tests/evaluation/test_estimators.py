@@ -1,16 +1,18 @@
 from collections import Counter
+from dataclasses import astuple
 
 import numpy as np
 import pytest
 from scipy.stats import binomtest
 
+from benchmarks.verdicts import count_verdicts
 from lightning_bandits.errors import BanditError
 from lightning_bandits.evaluation import estimators, reward_model
 from lightning_bandits.evaluation.estimators import evaluate
 from lightning_bandits.evaluation.policies import UniformPolicy
 from lightning_bandits.evaluation.verdict import doubts, verdict
 from lightning_bandits.logs.cache import cached_log
-from lightning_bandits.logs.events import Batch, Reading
+from lightning_bandits.logs.events import ParsedEvents, Reading
 from lightning_bandits.logs.synthetic import synthetic_log
 
 # Two equally common kinds of user, and four items.
@@ -32,7 +34,7 @@ def log_of(kind, shown, reward, propensity):
     zeros, context = np.zeros(count, int), np.reshape(kind, (count, -1))
     columns = np.array(shown), np.array(reward, float), np.array(propensity, float)
     flags = np.empty((count, 0), bool)
-    batch = Batch(zeros, np.arange(count) + 1, zeros, context, flags, [list("abcd")], zeros, *columns)
+    batch = ParsedEvents(zeros, np.arange(count) + 1, zeros, context, flags, [list("abcd")], zeros, *columns)
     names = [f"x{place}" for place in range(context.shape[1])]
     content = hash(np.concatenate([shown, reward, propensity, context.ravel()]).tobytes())
     return cached_log(["made up"], None, content, lambda: Reading(iter([batch]), names))
@@ -64,6 +66,7 @@ def test_two_events_do_not_pin_down_a_difference():
     assert difference.low < difference.value == 0 < difference.high
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [500, 3000])
 def test_intervals_cover_the_true_value(count):
     """With 500 events the effective sample holds two or three clicks, and the usual interval fails."""
@@ -139,6 +142,33 @@ def test_verdicts():
     disjoint = evaluate(narrow, ByKind([[0, 0, 0, 1]] * 2))
     assert (disjoint.effective_sample_size, verdict(disjoint)) == (0, "unsupported")
     assert disjoint.estimates["ips"].high == pytest.approx(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reward", ["Clicks × 1e6", "Log-normal revenue", "Clicks, with a leak"])
+@pytest.mark.parametrize("policy", ["The logging policy", "Another of equal value"])
+def test_with_no_true_difference_few_logs_get_a_verdict(reward, policy):
+    assert count_verdicts(reward, policy) <= 16
+
+
+@pytest.mark.parametrize(("unit", "origin"), [(1e6, 0), (1e-9, 0), (3, -1), (2, 1.7e9)])
+def test_nothing_depends_on_the_rewards_unit_or_origin(unit, origin):
+    events = simulated(1, 8000).read(0, 8000)
+    plain, moved = (
+        evaluate(log_of(events.context, events.shown, reward, events.propensity), ByKind(TARGET))
+        for reward in (events.click, origin + unit * events.click.astype(float))
+    )
+    assert verdict(moved) == verdict(plain) == "better"
+    for name in ("snips", "dm", "dr"):
+        assert astuple(moved.differences[name].scaled(1 / unit)) == pytest.approx(
+            astuple(plain.differences[name]), rel=1e-3
+        )
+
+
+def test_a_round_robin_does_not_hide_items_from_the_reward_model():
+    shown = np.tile([0, 0, 1, 2, 3], 100)
+    result = evaluate(log_of([0] * 500, shown, shown == 3, np.where(shown, 0.2, 0.4)), UniformPolicy())
+    assert [result.estimates[name].value for name in ("dm", "dr")] == pytest.approx([0.25, 0.25], abs=0.01)
 
 
 @pytest.mark.parametrize("row", [[0.5, 0.2, 0, 0], [np.nan] * 4, [2, -1, 0, 0]])

@@ -2,11 +2,13 @@ import gzip
 import os
 import pickle
 import random
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 
 from lightning_bandits.errors import BanditError
@@ -36,7 +38,33 @@ def test_a_change_replaces_the_cache_while_earlier_readers_read_on(opened, tmp_p
     after = open_log(tmp_path / "log")
     assert [log.read(0, 1).click[0] for log in (before, after)] == [0, 1]
     assert before.fingerprint != after.fingerprint
+    del before, after
+    opened(line(2))
     assert len(cached_files()) == 1
+
+
+def test_no_open_file_is_renamed_or_deleted(opened, monkeypatch):
+    """Windows forbids both."""
+    touched = []
+
+    def watching(change):
+        def watched(*paths, **options):
+            now_open = {file.path for file in psutil.Process().open_files()}
+            touched.extend(str(path) in now_open for path in paths)
+            return change(*paths, **options)
+
+        return watched
+
+    for name in ("replace", "rename", "unlink", "remove"):
+        monkeypatch.setattr(os, name, watching(getattr(os, name)))
+    monkeypatch.setattr(shutil, "_use_fd_functions", False, raising=False)  # It then deletes by whole paths.
+    unsorted, changed = opened(line(2) + line(1)), opened(line(3, click=1))
+    assert (len(unsorted.read(0, 9)), len(changed)) == (2, 1)
+    del unsorted, changed
+    for file in cached_files():
+        file.write_bytes(b"damaged")
+    assert len(opened(line(4))) == 1
+    assert len(touched) > 5 and not any(touched)
 
 
 @pytest.mark.parametrize("kept", [0, 100, -3])
@@ -53,6 +81,7 @@ def test_a_refused_log_leaves_nothing_behind(opened):
     assert cached_files() == []
 
 
+@pytest.mark.slow
 def test_two_processes_open_one_log_at_once(opened, tmp_path):
     (tmp_path / "log").write_text(line(1, click=1) * 30_000)
     code = (

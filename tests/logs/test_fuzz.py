@@ -12,6 +12,10 @@ SAMPLES = {
     "r6b": "10 id-2 0 |user 1 12 7 |id-1 |id-2\n11 id-1 1 |user 136 1 |id-1 |id-3\n" * 2,
     "r6a": f"10 2 0 |user {SIX} |1 {SIX} |2 {SIX}\n" * 3,
     "vowpal": "shared |u a=b c:0.5\n|a x\n0:-1:0.25 t|a y z:2\n\n" * 2,
+    "single": "2:-1:0.25 | a b:2\n1 2:0:0.5 't|n :1 :2\n" * 2,
+    "dsjson": '{"_label_cost": -1, "_label_probability": 0.5, "_labelIndex": 1, "pdrop": 0.1,'
+    ' "c": {"u": {"a": 1, "v": [1, 2]}, "_multi": [{"x": "a"}, {"x": "b"}]}}\n' * 3,
+    "objects": '{"item": "a", "click": 1, "candidates": [{"id": "a", "fit": 1}, {"id": "b", "fit": 0.5}]}\n' * 3,
     "csv": "time,item,click,propensity,candidates,age,city\n"
     + '2024-03-13,a,1,0.5,a|b,30,x\n2024-03-12,b,0,0.25,"[""a"", ""b""]",4.5,y\n' * 2,
     "json": '{"format": 1, "id": 1, "time": 2.5, "candidates": ["a", "b"], "item": "b", "propensity": 0.3,'
@@ -33,11 +37,12 @@ def damaged(sample, draw):
     return data
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("kind", SAMPLES)
 def test_damaged_logs(opened, kind):
     draw, read = random.Random(0), 0
-    for trial in range(40 if kind in ("csv", "json") else 150):
+    for trial in range(40 if kind in ("csv", "json", "objects") else 150):
         try:
             log = opened(damaged(SAMPLES[kind], draw), f"log{trial}", skip_bad_lines=trial % 2 == 0)
         except BanditError:

@@ -8,6 +8,7 @@ import pytest
 from lightning_bandits.errors import BanditError
 from lightning_bandits.logs import frames
 from lightning_bandits.logs.open import open_log
+from lightning_bandits.logs.scaling import LogScaling
 
 CSV = """\
 time,item,click,propensity,candidates,age,city
@@ -185,11 +186,72 @@ def test_a_decision_log(opened, spelt):
         ({"item": 2, "os=ios": 1}, ["a b", "c"], "c", -2.5, 0.31),
     ]
     with pytest.raises(BanditError, match="line 2: the propensity is missing"):
-        opened(lines(DECISION, DECISION | {"propensity": None})).require_propensities()
+        opened(lines(DECISION, DECISION | {"id": 18, "propensity": None})).require_propensities()
     with pytest.raises(BanditError, match="line 2: this decision log has format 2, from a newer"):
         opened(lines(DECISION, DECISION | {"format": 2}), skip_bad_lines=True)
     with pytest.raises(BanditError, match="line 2: it is not valid JSON"):
-        opened(lines(DECISION, DECISION)[:-9])
+        opened(lines(DECISION) + "oops")
+
+
+@pytest.mark.parametrize("kept", [3, 12, 20, 70])
+@pytest.mark.parametrize("after", ["", "\n", "\0\0\n"])
+def test_a_torn_line_costs_only_its_own_decision(opened, kept, after):
+    first, torn, last = (lines(DECISION | {"id": id, "reward": id}) for id in (1, 2, 3))
+    log = opened(first + torn[:kept] + after + last + torn[:kept])
+    assert log.read(0, 9).click.tolist() == [1, 3]
+    assert any("2 decision(s) whose line was cut short, from line 2" in note for note in log.notes)
+
+
+def test_a_decision_that_was_logged_twice_counts_once(tmp_path):
+    (tmp_path / "1.jsonl").write_text(lines(DECISION, DECISION | {"id": "mine", "reward": 2}))
+    (tmp_path / "2.jsonl").write_text(lines(DECISION | {"reward": 0}, DECISION | {"time": 10, "reward": 3}))
+    log = open_log(tmp_path)
+    assert log.read(0, 9).click.tolist() == [-2.5, 2, 3]
+    assert any(note.startswith("Left out 1 line(s) with a repeated decision id") for note in log.notes)
+
+
+def test_every_id_that_an_agent_can_log_is_read_as_it_is(opened, spelt):
+    ids = ["1", "1.0", "True", "true", " ", "a b", "a  b", "é", "e\u0301", "NA", "x|y", "[z]", "\n"]
+    log = opened(lines(*(DECISION | {"id": id, "candidates": ids, "item": item} for id, item in enumerate(ids))))
+    assert [event[1:3] for event in spelt(log)] == [(ids, item) for item in ids]
+
+
+def test_ids_are_respelt_only_where_no_two_would_merge(opened, spelt):
+    assert opened("item,click\n2,1\n2.0,0\n2.10,0\n2.1,1\n").items == ["2", "2.0", "2.1", "2.10"]
+    assert spelt(opened("item,click,candidates\n2.0,1,2|3\n3.0,0,3|2\n"))[0][1:3] == (["2", "3"], "2")
+
+
+def test_a_name_in_another_case_is_the_same_column(tmp_path, opened, spelt):
+    (tmp_path / "days").mkdir()
+    (tmp_path / "days/1.csv").write_text("item,click,Shoe Size\na,1,40\n")
+    (tmp_path / "days/2.csv").write_text("shoe_size,ITEM,Click\n44,b,0\n")
+    records = opened(lines({"item": "a", "click": 1, "Shoe Size": 40}, {"item": "b", "click": 0, "shoe_size": 44}))
+    for log in (open_log(tmp_path / "days"), records):
+        assert [event[0] for event in spelt(log)] == [{"shoe_size": 40}, {"shoe_size": 44}]
+    assert opened("item,click,x,X\na,1,2,3\n").context_names == ["x", "X"]
+
+
+def test_numbers_near_a_unix_time_stay_apart(opened):
+    rows = [f"{'abc'[n % 3]},{1.7e9 + n % 2},{1_700_000_000 + n % 5},{1.7e12 + n % 3}" for n in range(60)]
+    log = opened("\n".join(["item,reward,joined,listed", *rows]))
+    scaling = LogScaling.of(log, None)
+    assert log.read(0, 5).context[:, 0].tolist() == [1.7e9 + n for n in range(5)]
+    assert log.read(0, 2).click.tolist() == [1.7e9, 1.7e9 + 1]
+    assert scaling.read(log, 0, 5).context[:, 0] == pytest.approx(np.arange(-2, 3) / 2**0.5)
+    assert scaling.item_features(log)[:, 0] == pytest.approx(np.arange(-1, 2) * 1.5**0.5)
+
+
+def test_an_item_table_without_a_header_has_its_ids_first(opened, tmp_path):
+    options = {"item": "column2", "click": "column3", "item_table": str(tmp_path / "shoes.txt")}
+    (tmp_path / "shoes.txt").write_text("7,3,20.5\n3,7,40\n")
+    log = opened("5.5,7,1\n6.5,3,0\n", **options)
+    assert (log.items, log.item_features.tolist()) == (["3", "7"], [[7, 40], [3, 20.5]])
+    with pytest.raises(BanditError, match=r"has none of the log's items. Call its id column 'id'"):
+        opened("5.5,8,1\n6.5,4,0\n", **options)
+
+
+def test_a_row_of_totals_is_no_event(opened):
+    assert opened("item,reward\na,4\nb,2.5\nTotal,6.5\n").items == ["a", "b"]
 
 
 @pytest.mark.parametrize("version", [1, 1.0, "1"])

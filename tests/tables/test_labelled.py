@@ -192,6 +192,7 @@ def test_a_missing_file_and_a_folder(tmp_path):
 PIECES = [*'",;\t \n\r\0-.e9é٣', "1e999", "1,234", "01/02/2024", "9999-99-99", "0001-01-01", "NA", "1e-320"]
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(st.lists(st.tuples(st.integers(0, 150), st.integers(0, 9), st.sampled_from(PIECES)), max_size=6))
 def test_a_damaged_table_gives_finite_rows_or_our_own_error(tmp_path_factory, edits):

@@ -145,6 +145,7 @@ for path in sorted(Path(sys.argv[1]).iterdir()):
 """
 
 
+@pytest.mark.slow
 def test_files_past_the_limits_are_refused_under_a_memory_cap(tmp_path):
     for name, filling in (("1-line", b"aaaa"), ("2-rows", b"1,2\n")):
         (tmp_path / name).write_bytes(gzip.compress(filling * 2**20) * 1000)  # 4 GiB

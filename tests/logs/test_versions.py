@@ -1,0 +1,55 @@
+"""Item features that change between events."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+
+def offered(log, column=0):
+    """Each event's candidates, with one feature of each."""
+    events = log.read(0, len(log))
+    values = log.version_features[events.versions, column].tolist()
+    return [
+        dict(zip(np.array(log.items)[codes], row, strict=True))
+        for codes, row in zip(events.candidates, values, strict=True)
+    ]
+
+
+def test_the_shown_item_has_its_own_features_and_the_others_their_latest(opened):
+    rows = ["4,b,0,7", "1,a,0,2", "3,a,1,3", "2,b,0,5", "5,a,0,", "6,a,0,2"]
+    log = opened("\n".join(["time,item,click,price", *rows]), item_features="price")
+    assert log.items == ["a", "b"]
+    assert [tuple(event.values()) for event in offered(log)] == [(2, 5), (2, 5), (3, 5), (3, 7), (3, 7), (2, 7)]
+
+
+def test_r6a(opened):
+    line = "1 a 0 |user 1:1 |a 1:{} 2:0 3:0 4:0 5:0 6:0 |b 1:9 2:0 3:0 4:0 5:0 6:0\n"
+    assert offered(opened(line.format(1) + line.format(2))) == [{"a": 1, "b": 9}, {"a": 2, "b": 9}]
+
+
+@pytest.mark.parametrize("save", [lambda frame: frame.to_json(orient="records", lines=True), pd.DataFrame.to_parquet])
+def test_candidates_that_are_objects(opened, save):
+    pools = [[{"id": 7, "price": 1.5}, {"id": 8, "price": 2.0}], [{"id": 8, "price": 4.0}, {"id": 7, "price": 1.5}]]
+    log = opened(save(pd.DataFrame({"item": [7, 8], "click": [0, 1], "candidates": pools})))
+    assert offered(log) == [{"7": 1.5, "8": 2}, {"8": 4, "7": 1.5}]
+    assert log.read(0, 2).shown.tolist() == [0, 0]
+
+
+def write_log(path, seed, events):
+    """Of two hats, the one that fits is clicked."""
+    random = np.random.default_rng(seed)
+    with path.open("w") as file:
+        for fitting, shown in random.integers(2, size=(events, 2)).tolist()[:: 1 - 2 * seed]:
+            hats = [{"id": f"hat{hat}", "fit": int(hat == fitting)} for hat in range(2)]
+            event = {"item": f"hat{shown}", "click": int(shown == fitting), "propensity": 0.5, "candidates": hats}
+            print(json.dumps(event), file=file)
+
+
+@pytest.mark.slow
+def test_replay_and_its_policy_see_them(cli, tmp_path):
+    write_log(tmp_path / "monday", 0, 1500)
+    write_log(tmp_path / "tuesday", 1, 500)
+    folder = cli.replay("--data.path monday --data.partition 500")
+    assert json.loads((folder / "summary.json").read_text())["click_rate"]["mean"] > 0.95
