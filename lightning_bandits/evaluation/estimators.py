@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -88,7 +89,7 @@ def evaluate(log: ClickLog, policy: TargetPolicy | ColumnPolicy) -> Evaluation:
 
     keys = ("ips", "snips") if model is None else ("ips", "snips", "dm", "dr") if log.has_propensities else ("dm",)
     likely, suspect = leaks.conclude() if model else ([], [])
-    findings = {
+    findings: dict[str, Any] = {
         "likely_leaks": likely,
         "suspect_columns": suspect,
         "unevenness": unevenness(log) if log.uniform else None,

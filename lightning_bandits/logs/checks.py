@@ -78,7 +78,8 @@ class Faults:
             bad_lines.report(path, batch.line[row], cause)
         if not (gone := [*self.causes, *surplus]):
             return batch
-        columns = {name: np.delete(rows, gone, 0) for name, rows in vars(batch).items() if isinstance(rows, np.ndarray)}
+        arrays = (name for name, rows in vars(batch).items() if isinstance(rows, np.ndarray))
+        columns: dict[str, Any] = {name: np.delete(getattr(batch, name), gone, 0) for name in arrays}
         return replace(batch, **columns, extras={name: np.delete(rows, gone) for name, rows in batch.extras.items()})
 
 

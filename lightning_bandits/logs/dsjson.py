@@ -36,7 +36,7 @@ def read(paths: list[Path], format: LogFormat) -> Reading:
 
 def _event(source: int, line: int, record: Record, actions: Actions, path: Path) -> Event | None:
     context = record["c"] if isinstance(record.get("c"), dict) and "_multi" not in record else record
-    listed = context.get("_multi")
+    listed: Any = context.get("_multi")
     described = isinstance(listed, list) and all(isinstance(action, dict) for action in listed)
     if "_label_ca" in record:
         raise BanditError(UNREAD_VOWPAL.format(path, "cats"))
@@ -49,7 +49,7 @@ def _event(source: int, line: int, record: Record, actions: Actions, path: Path)
         raise BadLine("it has no `_multi` list of actions")
     check_candidate_count(len(listed))
     counted_from = 0 if "_labelIndex" in record else 1
-    number = record.get("_label_Action" if counted_from else "_labelIndex")
+    number: Any = record.get("_label_Action" if counted_from else "_labelIndex")
     if number not in range(counted_from, len(listed) + counted_from):
         raise BadLine(f"the label's action {quoted(number)} is not one of the {len(listed)} in `_multi`")
     if not 0 <= (dropped := read_number(record.get("pdrop") or 0, "pdrop")) < 1:

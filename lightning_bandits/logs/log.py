@@ -34,6 +34,8 @@ class ClickLog:
         self.item_feature_names: list[str] = facts["item_feature_names"]
         self.version_items, self.version_features = columns.read("version_items"), columns.read("version_features")
         """(V,) and (V, f). An item has a version for each set of features that it takes on; mostly, that is one."""
+        self.described = columns.read("described")
+        """(V,) whether the log says anything about a version's features."""
         self.changing = len(self.version_items) > len(self.items)
         self.item_features = self.version_features[np.unique(self.version_items, return_index=True)[1]]
         """(items, f) as each first appears, not standardised. An unknown value is its column's mean."""

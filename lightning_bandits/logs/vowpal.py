@@ -112,8 +112,8 @@ class _Parser:
             check_candidate_count(int(number))
             offered.append(int(number) - 1)
         outcome, shared = _outcome(words[labels[0]]), self.actions.wanted(_features(body))
-        for number in range(len(self.actions.codes), max(offered) + 1):
-            self.actions.code({}, number + 1)
+        for code in range(len(self.actions.codes), max(offered) + 1):
+            self.actions.code({}, code + 1)
         return Event(source, line, shared, *((offered, labels[0]) if offered[1:] else ([], offered[0])), *outcome)
 
     def _event(self, source: int, first: int, paragraph: list[str]) -> Event | None:

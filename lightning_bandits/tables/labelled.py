@@ -11,6 +11,7 @@ from lightning_bandits.io import limits
 from lightning_bandits.tables import cells
 from lightning_bandits.tables.columns import merge_spellings, type_columns
 from lightning_bandits.tables.format import AUTOMATIC, TableFormat
+from lightning_bandits.tables.label_sets import combined_hint
 from lightning_bandits.tables.reader import read_table
 
 _USUAL_TARGETS = ("class", "target", "label")
@@ -43,20 +44,22 @@ def read_labelled(path: Path, target: str | None = None, format: TableFormat = A
 def label_frame(frame: pd.DataFrame, target: str | None, format: TableFormat, notes: list[str]) -> LabelledTable:
     """Split a frame into typed features and labels. `notes` are those of reading it."""
     notes = list(notes)
-    target = _usual_target(frame, notes) if target is None else cells.find_column(frame.columns, target)
+    target = usual_target(frame, notes) if target is None else cells.find_column(frame.columns, target)
     if f"{target}.1" in frame.columns:
         raise BanditError(f"Two columns are called {target!r}, so the classes could be either. Rename one.")
     text = _read_labels(frame[target], notes)
     if len(unlabelled := text.index[text == ""]):
         notes.append(f"Dropped {len(unlabelled):,} row(s) with no label, from line {unlabelled[0]}.")
         frame, text = frame[text != ""], text[text != ""]
-    classes = _find_classes(text)
+    hint = combined_hint(text.unique())
+    classes = _find_classes(text, hint)
+    notes += [hint] if hint else []
     features, column_notes = type_columns(frame.drop(columns=target), format)
     labels = pd.Index(classes).get_indexer(text).astype(np.int64)
     return LabelledTable(features.reset_index(drop=True), labels, classes, notes + column_notes)
 
 
-def _usual_target(frame: pd.DataFrame, notes: list[str]) -> str:
+def usual_target(frame: pd.DataFrame, notes: list[str]) -> str:
     usual = [name for name in frame.columns if cells.name_key(name) in _USUAL_TARGETS]
     if len(usual) != 1:
         raise BanditError(
@@ -79,7 +82,7 @@ def _read_labels(column: pd.Series, notes: list[str]) -> pd.Series:
     return merge_spellings(text, notes)
 
 
-def _find_classes(text: pd.Series) -> list[str]:
+def _find_classes(text: pd.Series, hint: str) -> list[str]:
     classes = sorted(text.unique())
     if len(classes) < 2:
         found = f"only one class, {cells.listed(classes)}" if classes else "no labels"
@@ -90,10 +93,10 @@ def _find_classes(text: pd.Series) -> list[str]:
     if len(classes) > _PLAINLY_CLASSES and (measured or singles > len(classes) / 3):
         raise BanditError(
             f"The column {text.name!r} has {len(classes):,} distinct values in {len(text):,} rows, so it "
-            "is a measurement or an id, not a class. Group its values, or choose another --data.target."
+            f"is a measurement or an id, not a class. Group its values, or choose another --data.target. {hint}".strip()
         )
     if len(classes) > limits.MAX_ARMS:
         raise BanditError(
-            f"The column {text.name!r} has {len(classes):,} classes; the limit is {limits.MAX_ARMS:,} arms."
+            f"The column {text.name!r} has {len(classes):,} classes; the limit is {limits.MAX_ARMS:,} arms. {hint}".strip()
         )
     return [classes[place] for place in np.argsort(numbers, kind="stable")]

@@ -11,7 +11,7 @@ from lightning_bandits.tables import cells
 from lightning_bandits.tables.columns import table_decimal, type_columns
 from lightning_bandits.tables.format import AUTOMATIC, TableFormat
 from lightning_bandits.tables.label_sets import read_label_sets
-from lightning_bandits.tables.labelled import _usual_target
+from lightning_bandits.tables.labelled import usual_target
 from lightning_bandits.tables.reader import read_table
 from lightning_bandits.tables.rewards import RewardTable
 
@@ -37,7 +37,7 @@ def read_multilabel(path: Path, target: str | None, mark: str, format: TableForm
     """Every label in the target's cell is a right arm. The mark stands between them."""
 
     def split(frame: pd.DataFrame, notes: list[str]) -> tuple[pd.DataFrame, pd.DataFrame, TableFormat]:
-        name = _only_column(frame, _usual_target(frame, notes) if target is None else target)
+        name = _only_column(frame, usual_target(frame, notes) if target is None else target)
         return frame.drop(columns=name), read_label_sets(frame[name], mark, notes), format
 
     return _read(path, format, split, "label")
