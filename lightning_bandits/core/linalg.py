@@ -14,11 +14,15 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """
     seeds, rounds, candidates, _ = inputs.shape
     rows, width = inputs.flatten(1, 2), weight.shape[1]
-    narrow = width < min(rounds * candidates, 32)
-    result = torch.bmm(weight, rows.mT).mT if narrow else torch.bmm(rows, weight.mT)
+    result = torch.bmm(weight, rows.mT).mT if is_narrow(width, rounds * candidates) else torch.bmm(rows, weight.mT)
     if bias is not None:
         result += bias
     return result.view(seeds, rounds, candidates, width)
+
+
+def is_narrow(width: int, rows: int) -> bool:
+    """Whether `linear` lays its result out unit by unit. Dropout's masks follow that layout."""
+    return width < min(rows, 32)
 
 
 def dot_each(inputs: Tensor, rows: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ FORMS = [{"precision": form} for form in ("full", "diagonal", "counts", "scalar"
 NEURALTS, DROPOUT = {"layers": "all", "precision": "diagonal"}, {"rule": "dropout", "dropout": 0.3}
 CLICK_NETWORKS = {
     "heads": ({"hidden": [7, 5], "embedding": 3, "item_heads": True}, 13, 0),
-    "features": ({"hidden": [4, 3], "embedding": 9, "item_heads": True}, 16, 2),
+    "features": ({"hidden": [4, 33], "embedding": 9, "item_heads": True}, 16, 2),
     "plain": ({"hidden": [4, 6], "embedding": 1}, 1, 1),
     "shallow": ({"hidden": [6], "embedding": 2, "item_heads": True}, 3, 0),
 }
@@ -61,6 +61,12 @@ CASES = [
     ],
     ("heads", {"loss": "squared"}, REPLAY),
     ("heads", {"explorer": {"layers": 2}}, REPLAY - {"choose"}),
+    *[("heads", {"explorer": NEURALTS | {"layers": last}}, REPLAY) for last in (2, 3, 4, 5)],
+    *[(name, {"explorer": NEURALTS}, REPLAY) for name in ("features", "shallow")],
+    ("plain", {"explorer": NEURALTS}, REPLAY - {"head_sums"}),
+    *[(name, {"explorer": DROPOUT}, REPLAY - {"gradients"}) for name in ("heads", "features")],
+    ("plain", {"explorer": DROPOUT}, {"choose"}),
+    ("table", {"explorer": DROPOUT, "network": {"hidden": [9]}}, NO_Z),
 ]
 
 

@@ -173,7 +173,7 @@ def test_a_loaded_module_is_ready_to_score(weights_only):
 
 def test_a_loaded_module_goes_on_and_never_imports_a_class_unasked():
     whole = fit(every(25), model=module(network=network()))
-    with pytest.raises(BanditError, match="network=..."):
+    with pytest.raises(BanditError, match="path, network="):
         BanditModule.load_from_checkpoint("saved/step=25.ckpt")
     assert_same_run(fit(model=BanditModule.load_from_checkpoint("saved/step=25.ckpt", network=network())), whole)
     checkpoint = torch.load("saved/step=25.ckpt")

@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_bandits.core.contracts import Explorer, Kernel, Precision
+from lightning_bandits.core.choice import choose
+from lightning_bandits.core.contracts import Explorer, Kernel
 from lightning_bandits.core.history import History, Rows
+from lightning_bandits.core.linalg import is_narrow
 from lightning_bandits.core.losses import LOSSES, Loss
 from lightning_bandits.core.networks.embedding import EmbeddingMLP
 from lightning_bandits.core.precision import (
@@ -20,36 +22,21 @@ from lightning_bandits.core.precision import (
 )
 from lightning_bandits.core.randomness import Dropout, Randomness
 from lightning_bandits.core.types import Gradient, Rounds, Selection
-from lightning_bandits.explorers import PosteriorExplorer
+from lightning_bandits.explorers import DropoutExplorer, PosteriorExplorer
 from lightning_bandits.kernels.replay.model import as_models, suits_kernels
+from lightning_bandits.kernels.replay.tables import dropout_tables, gradient_tables, last_layer_tables
 
+_Pieces = Iterable[tuple[slice, Randomness]]
 _PRECISIONS = FullPrecision, FullPrecisionWithItems, DiagonalPrecision, CountPrecision, ScalarPrecision
 
 
 class ReplayKernel(Kernel):
-    def choose(
-        self, network: Any, explorer: Explorer, rounds: Rounds, pieces: Iterable[tuple[slice, Randomness]]
-    ) -> Selection | None:
-        if not (_has_kernel(explorer) and suits_kernels(network, rounds)):
+    def choose(self, network: Any, explorer: Explorer, rounds: Rounds, pieces: _Pieces) -> Selection | None:
+        if not suits_kernels(network, rounds):
             return None
-        from lightning_bandits.kernels.replay.choosing import choose
-
-        assert rounds.context is not None and rounds.arms is not None
-        context, arms = rounds.context.numpy(), rounds.arms.numpy()
-        mask = np.broadcast_to(True if rounds.mask is None else rounds.mask.numpy(), arms.shape)
-        learned = list(zip(as_models(network, network.weights), *_tables(network, explorer), strict=True))
-        action, std = np.zeros(arms.shape[:2], np.int64), np.zeros(arms.shape[:2])
-        for part, random in pieces:
-            shape = arms[0, part].shape
-            draws = (explorer.ties if explorer.can_tie else explorer.noise)(random.arrays, *shape)
-            for seed, (model, catalogue, root) in enumerate(learned):
-                users, items, offered = (
-                    np.require(values[seed, part], None, ["C", "W"]) for values in (context, arms, mask)
-                )
-                own, found = draws[seed].astype(users.dtype, copy=False), (action[seed, part], std[seed, part])
-                if not choose(model, catalogue, root, users, items, offered, own, not explorer.can_tie, *found):
-                    raise FloatingPointError
-        return Selection(torch.from_numpy(action), None if type(explorer) is Explorer else torch.from_numpy(std))
+        if type(explorer) is DropoutExplorer:
+            return _choose_with_dropout(network, explorer, rounds, pieces)
+        return _choose(network, explorer, rounds, pieces) if _has_kernel(network, explorer) else None
 
     def gradients(
         self, network: Any, history: History, loss: Loss, dropout: Dropout | None
@@ -93,34 +80,81 @@ class ReplayKernel(Kernel):
         return head_sums
 
 
-def _has_kernel(explorer: Explorer) -> bool:
-    """Greedy, or a posterior over the last layer."""
-    if type(explorer) is PosteriorExplorer:
-        return explorer.layers == ("output",) and type(explorer.precision) in _PRECISIONS
-    return type(explorer) is Explorer
+def _has_kernel(network: EmbeddingMLP, explorer: Explorer) -> bool:
+    """Greedy; any posterior over the last layer; or a diagonal one over the last few."""
+    if type(explorer) is not PosteriorExplorer:
+        return type(explorer) is Explorer
+    layers, form = list(explorer.layers), type(explorer.precision)
+    return layers == network.layer_names[-len(layers) :] and form in (
+        _PRECISIONS if len(layers) == 1 else [DiagonalPrecision]
+    )
 
 
-def _tables(network: EmbeddingMLP, explorer: Explorer) -> tuple[np.ndarray, np.ndarray]:
-    """Each seed's `catalogue` and `root` for `choose`."""
-    from_items = network.item_parts()
-    heads = from_items[..., :0] if network.item_heads is None else network.item_heads
-    root, variances = heads.new_zeros(len(heads), 0, 1), torch.zeros_like(heads)
-    if isinstance(explorer, PosteriorExplorer):
-        root, own = _uncertainty(explorer.precision, network.width + 1)
-        root = root * explorer.nu**0.5
-        if network.item_heads is not None:
-            variances += explorer.nu * own
-    return torch.cat([from_items, heads, variances], 2).numpy(), root.to(heads.dtype).contiguous().numpy()
+def _choose(network: EmbeddingMLP, explorer: Any, rounds: Rounds, pieces: _Pieces) -> Selection:
+    from lightning_bandits.kernels.replay.choosing import choose_events
+    from lightning_bandits.kernels.replay.gradients import Diagonals
+
+    assert rounds.arms is not None
+    context, arms, models = rounds.context.numpy(), rounds.arms.numpy(), as_models(network, network.weights)
+    mask = np.broadcast_to(True if rounds.mask is None else rounds.mask.numpy(), arms.shape)
+    below: Any = [None] * len(models)
+    if len(getattr(explorer, "layers", ())) > 1:
+        catalogues, below = gradient_tables(network, explorer, rounds.context)
+        roots = np.zeros((len(models), 0, 1), context.dtype)
+    else:
+        catalogues, roots = last_layer_tables(network, explorer)
+    action, std = np.zeros(arms.shape[:2], np.int64), np.zeros(arms.shape[:2])
+    for part, random in pieces:
+        draws = (explorer.ties if explorer.can_tie else explorer.noise)(random.arrays, *arms[0, part].shape)
+        # The seeds replay one log, so what they share is laid out once.
+        given = [_by_seed(values[:, part]) for values in (context, arms, mask)]
+        for seed, model in enumerate(models):
+            diagonals = below[seed] and Diagonals(below[seed][0], below[seed][1][part], below[seed][2])
+            events = *(values[seed] for values in given), draws[seed].astype(context.dtype, copy=False)
+            found = action[seed, part], std[seed, part]
+            if not choose_events(
+                model, catalogues[seed], roots[seed], diagonals, *events, not explorer.can_tie, *found
+            ):
+                raise FloatingPointError
+    return Selection(torch.from_numpy(action), None if type(explorer) is Explorer else torch.from_numpy(std))
 
 
-def _uncertainty(precision: Precision, width: int) -> tuple[Tensor, Tensor]:
-    """The root of Z^-1 over the shared last layer, and its diagonal over the items' heads if there are any."""
-    shared, own = precision.tensors()[0], precision.tensors()[-1]
-    own = own.reciprocal().view(*own.shape[:2], -1)
-    if not isinstance(precision, FullPrecision | FullPrecisionWithItems):
-        return shared.rsqrt().view(len(shared), -1, 1).expand(-1, width, 1), own
-    upper = torch.linalg.qr(shared[:, 0], mode="r").R
-    return torch.stack([upper[:, row].roll(-row, 1) for row in range(width)], 1), own
+def _choose_with_dropout(
+    network: EmbeddingMLP, explorer: DropoutExplorer, rounds: Rounds, pieces: _Pieces
+) -> Selection | None:
+    assert rounds.arms is not None
+    widths, arms = [layer.outputs for layer in network.layers[:-1]], rounds.arms.numpy()
+    if min(widths) < 2:
+        return None
+    from lightning_bandits.kernels.replay.dropout import mean_of_passes
+
+    (users, catalogues), models = dropout_tables(network, rounds.context), as_models(network, network.weights)
+    action, gain = torch.zeros(arms.shape[:2], dtype=torch.long, device="cpu"), 1 / (1 - explorer.rate)
+    for part, random in pieces:
+        items, dropout = _by_seed(arms[:, part]), Dropout(explorer.rate, random)
+        pairs, scores = items[0].size, np.empty((len(models), *items[0].shape), users.dtype)
+        kept = [
+            dropout.as_array(width, pairs)
+            if not depth or is_narrow(width, pairs)
+            else dropout.as_array(pairs, width).mT.copy()
+            for _ in range(explorer.passes)
+            for depth, width in enumerate(widths)
+        ]
+        for seed, model in enumerate(models):
+            own = tuple(mask[seed] for mask in kept)
+            mean_of_passes(model, users[seed, part], catalogues[seed], items[seed], own, gain, scores[seed].ravel())
+        if not np.isfinite(scores.sum()):
+            raise FloatingPointError
+        mask = None if rounds.mask is None else rounds.mask[:, part]
+        action[:, part] = choose(torch.from_numpy(scores), mask, explorer.ties(random, *items[0].shape)).squeeze(2)
+    return Selection(action)
+
+
+def _by_seed(values: np.ndarray) -> list[np.ndarray]:
+    """Each seed's part, in the layout that the kernels are compiled for."""
+    is_shared = not values.strides[0]
+    parts = [own if own.flags.carray else own.copy() for own in values[: 1 if is_shared else None]]
+    return parts * len(values) if is_shared else parts
 
 
 def _suits(network: EmbeddingMLP, history: History, loss: Loss) -> bool:

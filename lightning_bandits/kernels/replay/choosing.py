@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from lightning_bandits.kernels.jit import kernel, part
-from lightning_bandits.kernels.lanes import LANES, if_above, load, spread, sqrt, store, total
+from lightning_bandits.kernels.replay.gradients import Diagonals, gradient_variance
+from lightning_bandits.kernels.replay.lanes import LANES, if_above, load, spread, sqrt, store, total
 from lightning_bandits.kernels.replay.layers import fill_lanes, forward, new_tile
 from lightning_bandits.kernels.replay.model import Model
 from lightning_bandits.kernels.replay.projection import new_projection, project
@@ -18,10 +19,11 @@ _MEAN, _VARIANCE, _BARRED, _WINS, _BEST_SCORE, _BEST_DRAW, _BEST_ACTION, _BEST_V
 
 
 @kernel
-def choose(
+def choose_events(
     model: Model,
     catalogue: np.ndarray,
     root: np.ndarray,
+    diagonals: Diagonals | None,
     context: np.ndarray,
     arms: np.ndarray,
     mask: np.ndarray,
@@ -34,17 +36,21 @@ def choose(
 
     An item's row of `catalogue` holds its part of the first layer, its head, and its head's variances.
     Row i of `root` is that of an upper-triangular R from its diagonal on, and the shared last layer has the
-    variance |R phi|^2. With `thompson` a score is the mean plus `draws` deviations; without, it is one
-    deviation above the mean, and the higher draw wins a tie.
+    variance |R phi|^2. With `diagonals` the root is empty, and the catalogue's rows go on as theirs do.
+    With `thompson` a score is the mean plus `draws` deviations; without, it is one deviation above the mean,
+    and the higher draw wins a tie.
     """
     tile, projection, dtype = new_tile(model), new_projection(model), catalogue.dtype
     users, items = np.ones((catalogue.shape[1], LANES), dtype), np.empty((catalogue.shape[1], LANES), dtype)
     noise, state = np.zeros((arms.shape[1], LANES), dtype), np.zeros((_POISON + 1, LANES), dtype)
+    upstream = new_tile(model)
     events, rows = np.arange(len(context)), np.empty(LANES, np.int64)
     for start in range(0, len(events), LANES):
         count = fill_lanes(events, start, rows)
         project(projection, context, rows, tile)
         _describe_users(model, tile, users)
+        if diagonals is not None:
+            _transpose(diagonals.events[start : start + count], users[len(users) - diagonals.events.shape[1] :])
         _transpose(draws[start : start + count], noise)
         shared = _repeats(arms[start : start + count].ravel(), len(noise)) and _repeats(
             mask[start : start + count].ravel(), len(noise)
@@ -59,8 +65,13 @@ def choose(
                     for column in range(len(items)):
                         items[column, lane] = catalogue[item, column]
                 _posterior(model, root, users, items, tile, state)
+                if diagonals is not None:
+                    _add_variance(state, gradient_variance(model, diagonals, users, items, tile, upstream))
             elif mask[start, candidate]:
-                _posterior(model, root, users, catalogue[_checked(arms[start, candidate], len(catalogue))], tile, state)
+                row = catalogue[_checked(arms[start, candidate], len(catalogue))]
+                _posterior(model, root, users, row, tile, state)
+                if diagonals is not None:
+                    _add_variance(state, gradient_variance(model, diagonals, users, row, tile, upstream))
             else:
                 continue
             _keep_better(state, noise, candidate, thompson)
@@ -108,7 +119,12 @@ def _posterior(
         value = root[unit, 0] * load(tile, row)
         for column in range(1, min(root.shape[1], len(root) - unit)):
             value += root[unit, column] * load(tile, row + column)
-        store(state, _VARIANCE, value * value + load(state, _VARIANCE))
+        _add_variance(state, value * value)
+
+
+@part
+def _add_variance(state: np.ndarray, value: Any) -> None:
+    store(state, _VARIANCE, value + load(state, _VARIANCE))
 
 
 @part

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_bandits.core.contracts import Explorer, Kernel
 from lightning_bandits.core.history import History, Rows
+from lightning_bandits.core.linalg import is_narrow
 from lightning_bandits.core.losses import LOSSES, Loss
 from lightning_bandits.core.precision import CountPrecision, DiagonalPrecision, FullPrecision, ScalarPrecision
 from lightning_bandits.core.randomness import Dropout, Randomness
@@ -27,7 +28,6 @@ WORK_PER_THREAD = 2_000_000
 """Multiply-adds. With fewer, waking a thread costs more than it saves."""
 
 _MOST_ROWS_INTO_Z = 24  # more cost less as one factorisation
-_NARROW = 32  # below this width, torch lays a batch's hidden values and dropout masks out unit by unit
 _LOSSES = LOSSES["squared"], LOSSES["logistic"]
 _FORMS = FullPrecision, DiagonalPrecision, CountPrecision, ScalarPrecision
 _COLUMNS = {"context", "arms", "reward"}
@@ -109,7 +109,7 @@ class RoundKernel(_ViewingKernel):
     ) -> TakeStep | None:
         tensors, (columns, _) = self._descent(descent), history.as_arrays()
         (seeds, width, size), real = tensors[0].shape, tensors[0].dtype
-        if columns.keys() != _COLUMNS or loss not in _LOSSES or (dropout and width < _NARROW):
+        if columns.keys() != _COLUMNS or loss not in _LOSSES:
             return None
         context, arms, reward = columns["context"], columns["arms"], columns["reward"]
         if context.shape[1:] != (size,) or not context.dtype == reward.dtype == real:
@@ -118,6 +118,8 @@ class RoundKernel(_ViewingKernel):
         def take_step(ages: Rows, step: Step) -> tuple[Rows, Rows]:
             rows, count = np.ascontiguousarray(history.ring_positions(ages)), ages.shape[1]
             kept, rate = (dropout.as_array(count, width), dropout.rate) if dropout else (_empty(np.bool_), 0.0)
+            if dropout and is_narrow(width, count):
+                kept = kept.reshape(seeds, width, count).mT.copy()
             latest, logistic = np.empty((2, seeds, count), real), loss is not _LOSSES[0] and loss == _LOSSES[1]
             given = tensors, tuple(step), context, arms, reward, rows, logistic, kept, rate, latest
             if _compiled("learning").step_on_rows(seeds, 2 * count * width * (size + 16), *given):
