@@ -21,7 +21,7 @@ UNIFORM, MIDDLE, ENDS = np.full(5, 0.2), np.array([0.1, 0.2, 0.4, 0.2, 0.1]), np
 POLICIES = {
     "The logging policy": (UNIFORM, UNIFORM),
     "Another of equal value": (MIDDLE, ENDS),
-    "A better one": (UNIFORM, np.array([0.14, 0.18, 0.2, 0.22, 0.26])),
+    "A better one": (MIDDLE, np.array([0.14, 0.14, 0.2, 0.2, 0.32])),
 }
 REWARDS: dict[str, Callable[[np.ndarray, np.random.Generator], np.ndarray]] = {
     "Clicks": lambda click, random: click,
@@ -33,7 +33,7 @@ REWARDS: dict[str, Callable[[np.ndarray, np.random.Generator], np.ndarray]] = {
     "Clicks, with a leak": lambda click, random: click,
     "Clicks, with a faint leak": lambda click, random: click,
 }
-LEAK_NOISE = {"Clicks, with a leak": 0.2, "Clicks, with a faint leak": 1.5}
+LEAK_NOISE = {"Clicks, with a leak": 0.2, "Clicks, with a faint leak": 0.5}
 
 
 class Fixed:

@@ -7,6 +7,8 @@ from lightning_bandits.logs.log import ClickLog
 
 _FALSE_ALARMS = 1e-3
 _SUSPECT_SHARE = 0.5
+"""Of the reward's variance. Few honest columns explain so much, so one that does needs less evidence against it."""
+_FALSE_ALARMS_OF_SUSPECTS = 0.05
 _FEWEST_EVENTS = 100
 
 
@@ -40,10 +42,10 @@ class LeakFinder:
         variances = np.maximum(squares[5:], plain[5:] / count * squares[0])
         # The items' appeal is fitted to the rewards, which widens the spread for a column that predicts them.
         evidence = (products[2:4] ** 2 / variances).max(axis=0) / (1 + share)
-        bar = ndtri(_FALSE_ALARMS / 4 / max(len(mean), 1)) ** 2
+        suspects = (share > _SUSPECT_SHARE) & (count >= _FEWEST_EVENTS)
+        bar = ndtri(np.where(suspects, _FALSE_ALARMS_OF_SUSPECTS, _FALSE_ALARMS / max(len(mean), 1)) / 4) ** 2
         leaks = (evidence > bar) & (count * share > bar)
-        suspects = ~leaks & (share > _SUSPECT_SHARE) & (count >= _FEWEST_EVENTS)
-        return self._names(leaks, share), self._names(suspects, share)
+        return self._names(leaks, share), self._names(suspects & ~leaks, share)
 
     def _names(self, chosen: np.ndarray, share: np.ndarray) -> list[str]:
         """Those that say most about the reward come first."""

@@ -92,8 +92,8 @@ def _find_classes(text: pd.Series, hint: str) -> list[str]:
     singles = (text.value_counts() == 1).sum()
     if len(classes) > _PLAINLY_CLASSES and (measured or singles > len(classes) / 3):
         raise BanditError(
-            f"The column {text.name!r} has {len(classes):,} distinct values in {len(text):,} rows, so it "
-            f"is a measurement or an id, not a class. Group its values, or choose another --data.target. {hint}".strip()
+            f"The column {text.name!r} has {len(classes):,} distinct values in {len(text):,} rows, so it is a "
+            f"measurement or an id, not a class. Group its values, or choose another --data.target. {hint}".strip()
         )
     if len(classes) > limits.MAX_ARMS:
         raise BanditError(
