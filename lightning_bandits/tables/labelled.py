@@ -96,7 +96,6 @@ def _find_classes(text: pd.Series, hint: str) -> list[str]:
             f"measurement or an id, not a class. Group its values, or choose another --data.target. {hint}".strip()
         )
     if len(classes) > limits.MAX_ARMS:
-        raise BanditError(
-            f"The column {text.name!r} has {len(classes):,} classes; the limit is {limits.MAX_ARMS:,} arms. {hint}".strip()
-        )
+        limit = f"the limit is {limits.MAX_ARMS:,} arms. {hint}".strip()
+        raise BanditError(f"The column {text.name!r} has {len(classes):,} classes; {limit}")
     return [classes[place] for place in np.argsort(numbers, kind="stable")]
