@@ -6,7 +6,7 @@ growing after 2^24 terms, and nearly collinear features lose the directions that
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import torch
@@ -16,11 +16,15 @@ from lightning_bandits.core.contracts import Precision
 from lightning_bandits.core.features import Factor, FactorShape
 from lightning_bandits.core.linalg import dot_each, flat_index, linear, outer_sum, take_rows
 from lightning_bandits.core.team import ALONE, Team
+from lightning_bandits.errors import BanditError
 
 Form = Literal["auto", "full", "diagonal", "scalar", "counts"]
 
 FULL_LIMIT = 2**20
 """The most entries per seed for which `auto` means a full matrix."""
+
+_LARGEST_SQUARE = 1e12  # over lambda; beside a larger sum, float64 keeps under four digits of the prior
+_DAMAGED = "Z cannot be updated: the network's features are NaN or infinite. Scale the inputs, or lower the rate."
 
 
 class _HeldAsDiagonal(Precision):
@@ -179,17 +183,31 @@ class FullPrecision(Precision):
             for row in range(rounds):
                 self._add_one(phi[:, row], None if index is None else index[:, row])
             return
+
         # A large group costs less as one factorisation than as that many rank-one steps.
-        members = [phi] if index is None else (phi * (index == b).unsqueeze(3) for b in range(self.blocks))
-        increment = torch.stack([outer_sum(rows, rows) for rows in members], 1)
+        def members() -> Iterable[Tensor]:
+            return [phi] if index is None else (phi * (index == b).unsqueeze(3) for b in range(self.blocks))
+
+        increment = torch.stack([outer_sum(rows, rows) for rows in members()], 1)
         team.all_reduce(increment)
-        self._whiten(self._identity + self.root @ increment @ self.root.mT)
+        if increment.amax() < _LARGEST_SQUARE * self.lam and self._whiten(
+            self._identity + self.root @ increment @ self.root.mT
+        ):
+            return
+        # Squaring a huge feature rounds the other rows away. A QR factorisation squares nothing.
+        shares = self.root.new_zeros(team.size, *self.root.shape)
+        for block, rows in enumerate(members()):
+            upper = torch.linalg.qr(rows.squeeze(2), mode="r").R
+            shares[team.rank, :, block, : upper.shape[1]] = upper
+        team.all_reduce(shares)
+        stacked = torch.cat([*(shares @ self.root.mT), self._identity.expand_as(self.root)], 2)
+        self._divide(torch.linalg.qr(stacked, mode="r").R.mT)
 
     def discount(self, keep: float) -> None:
         if keep == 0:
             self.root.copy_(self._identity / self.lam**0.5)
-        else:
-            self._whiten(keep * self._identity + (1 - keep) * self.lam * self.root @ self.root.mT)
+        elif not self._whiten(keep * self._identity + (1 - keep) * self.lam * self.root @ self.root.mT):
+            raise BanditError(_DAMAGED)
 
     def solve(self, vectors: Tensor) -> Tensor:
         """Z^-1 v for (S, blocks, width) vectors."""
@@ -223,10 +241,18 @@ class FullPrecision(Precision):
         else:
             roots.index_add_(0, blocks, torch.mul(whitened.mT, step, out=root), alpha=-1)
 
-    def _whiten(self, whitened: Tensor) -> None:
-        """Take on the Z for which Q Z Q' is the given matrix."""
-        lower = torch.linalg.cholesky_ex(whitened).L
-        self.root.copy_(torch.linalg.solve_triangular(lower, self.root, upper=False))
+    def _whiten(self, whitened: Tensor) -> bool:
+        """Take on the Z for which Q Z Q' is the given matrix, if that can be factorised."""
+        lower, failed = torch.linalg.cholesky_ex(whitened)
+        if factorised := not failed.any():
+            self._divide(lower)
+        return factorised
+
+    def _divide(self, lower: Tensor) -> None:
+        root = torch.linalg.solve_triangular(lower, self.root, upper=False)
+        if not root.isfinite().all():
+            raise BanditError(_DAMAGED)
+        self.root.copy_(root)
 
 
 class FullPrecisionWithItems(Precision):
