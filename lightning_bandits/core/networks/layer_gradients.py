@@ -23,9 +23,10 @@ class LayerGradients:
 
     def __init__(self, probe: Probe) -> None:
         self._parameters: dict[str, list[str]] = {}
+        heads = tuple(f"{head}." if head else "" for head in probe.heads)
         for name, _ in probe.module.named_parameters():
-            if probe.head and not name.startswith(f"{probe.head}."):
-                self._parameters.setdefault(name.rpartition(".")[0] or _ROOT, []).append(name)
+            if not name.startswith(heads):
+                self._parameters.setdefault(layer_of(name), []).append(name)
         self.names = list(self._parameters)
         """In the order that they run, once `trace` has seen them do so."""
         self._factored: set[str] = set()
@@ -85,7 +86,7 @@ class LayerGradients:
             upstream = differentiate(_own(output, arms).sum(), [zero for _, zero in taken.values()])
             factors = self._written_out(probe, inputs, arms, [name for name in names if name not in taken])
         for (name, (given, _)), derivative in zip(taken.items(), upstream, strict=True):
-            layer = probe.layers[name]
+            layer, given, derivative = probe.layers[name], given[: output.shape[0]], derivative[: output.shape[0]]
             if isinstance(layer, nn.Embedding):
                 if layer.padding_idx is not None:
                     derivative = derivative * (given != layer.padding_idx).unsqueeze(1)
@@ -124,6 +125,11 @@ class _Runner(nn.Module):
 
     def forward(self, inputs: Inputs) -> Tensor:
         return self.probe.run(inputs)[1]
+
+
+def layer_of(parameter: str) -> str:
+    """A parametrisation's parameters belong to the layer whose weight they make."""
+    return f".{parameter}".rpartition(".")[0].partition(".parametrizations.")[0][1:] or _ROOT
 
 
 def differentiate(total: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:

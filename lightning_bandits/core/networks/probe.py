@@ -5,18 +5,23 @@ Shapes: N rows that the module scores independently of each other.
 
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_bandits.core.networks.outputs import scores_in
 from lightning_bandits.errors import BanditError, suggestion
 
 Inputs = Tensor | dict[str, Tensor]
-Tap = Callable[[Tensor, Tensor], Tensor | None]
-"""Is given a layer's input and output, and may return another output."""
+Tap = Callable[[Any, Any], Tensor | None]
+"""Is given a layer's first input, if it has one, and its output. It may return another output."""
+
+NEEDS_LOGISTIC = "The model ends in a sigmoid, so it needs the logistic loss."
 
 
 def map_inputs(change: Callable[[Tensor], Tensor], inputs: Inputs) -> Inputs:
@@ -52,85 +57,115 @@ def find_head(module: nn.Module, name: str | None, outputs: int) -> str:
 
 @dataclass
 class Probe:
+    """A module that ends in one Linear, its head, whose input is the features and whose output is the score."""
+
     module: nn.Module
     head: str
     logistic: bool
-    """Whether the head's output is a logit, which a sigmoid may then follow."""
+    """Whether the score is a logit, which a sigmoid may then follow."""
 
     def __post_init__(self) -> None:
         self.layers = dict(self.module.named_modules())
-        self._keywords = set(inspect.signature(self.module.forward).parameters)
-        self._may_overwrite = True
+        self.heads = [self.head]
+        """The layers whose inputs are the features."""
+        # These would copy the module to other threads, where the taps do not listen.
+        parallel = isinstance(self.module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+        self._inner = self.layers["module"] if parallel else self.module
+        self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in self.layers.values())
+        self._by_keyword: dict[tuple[str, ...], bool] = {}
 
-    def run(self, inputs: Inputs, taps: dict[str, Tap] | None = None) -> tuple[Tensor, Tensor]:
-        """The head's (N, m) input and (N, outputs) output, in eval mode."""
-        seen: list[tuple[Tensor, Tensor, Tensor]] = []
+    @property
+    def width(self) -> int:
+        return self.layers[self.head].in_features
 
-        def keep(hidden: Tensor, output: Tensor) -> None:
-            seen.append((hidden, output.clone() if careful else output, output))
+    @property
+    def outputs(self) -> int:
+        return self.layers[self.head].out_features
 
-        # A module gets copies until it has shown that it overwrites neither its input nor the head's output.
-        # Autograd always does: it refuses tensors that were made in inference mode.
-        careful = self._may_overwrite or torch.is_grad_enabled()
-        given = map_inputs(torch.clone, inputs) if careful else inputs
-        result = self._call(given, {**(taps or {}), self.head: keep})
-        rows = count_rows(inputs)
-        if len(seen) != 1 or seen[0][1].numel() != rows * self.layers[self.head].out_features:
+    @property
+    def has_bias(self) -> bool:
+        return any(getattr(self.layers[name], "bias", None) is not None for name in self.heads)
+
+    def run(self, inputs: Inputs, taps: Mapping[str, Tap] | None = None) -> tuple[Tensor, Tensor]:
+        """The (N, m) features and the (N, outputs) scores. A tap on the head may replace its output."""
+        seen: list[tuple[Tensor, Tensor]] = []
+        taps = taps or {}
+
+        def keep(hidden: Tensor, output: Tensor) -> Tensor:
+            if self.head in taps and (replaced := taps[self.head](hidden, output)) is not None:
+                output = replaced
+            seen.append((hidden, output))
+            return output.clone()  # the module may overwrite it
+
+        result, rows = self.call(inputs, {**taps, self.head: keep}), count_rows(inputs)
+        if len(seen) != 1 or seen[0][1].numel() != rows * self.outputs:
             raise BanditError(
                 f"The head {self.head!r} must run once, on one row per candidate. For {rows} rows its "
-                f"outputs had the shapes {[tuple(output.shape) for _, output, _ in seen]}."
+                f"outputs had the shapes {[tuple(output.shape) for _, output in seen]}."
             )
-        hidden, output, passed_on = seen[0]
+        hidden, output = seen[0]
         if type(output) is Tensor:  # an export traces with stand-ins that have no values
-            if careful or result is not output:
-                self._check_ending(output, result)
-            if careful and not (taps or torch.is_inference_mode_enabled()):
-                exposed = [passed_on, *(given.values() if isinstance(given, dict) else [given])]
-                self._may_overwrite = any(tensor._version for tensor in exposed)
+            self._check_ending(output, result)
         return (hidden, output) if output.dim() == 2 else (hidden.reshape(rows, -1), output.reshape(rows, -1))
 
-    def _call(self, inputs: Inputs, taps: dict[str, Tap]) -> object:
-        caller = threading.get_ident()
+    def call(self, inputs: Inputs, taps: Mapping[str, Tap]) -> Any:
+        """What the module returns in eval mode. It gets a copy of the inputs, which it may overwrite."""
+        caller, inputs = threading.get_ident(), map_inputs(torch.clone, inputs)
 
-        def hook(tap: Tap, layer: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
+        def hook(tap: Tap, layer: nn.Module, given: tuple[Any, ...], named: dict[str, Any], output: Any) -> Any:
             # The model's owner may be running it on another thread.
-            return tap(given[0], output) if threading.get_ident() == caller else None
+            return tap(next(iter(given or named.values()), None), output) if threading.get_ident() == caller else None
 
-        # The public ways to hook a layer and to set its mode would add a twentieth to a forward pass.
-        key, training = id(taps), [layer for layer in self.layers.values() if layer.training]
-        for name, tap in taps.items():
-            self.layers[name]._forward_hooks[key] = partial(hook, tap)
+        hooks = [self.layers[name].register_forward_hook(partial(hook, taps[name]), with_kwargs=True) for name in taps]
+        training = [layer for layer in self.layers.values() if layer.training]
+        # cuDNN refuses a backward pass through an RNN that ran in eval mode.
+        plain = self._recurrent and torch.is_grad_enabled()
         try:
             for layer in training:
-                vars(layer)["training"] = False
-            if isinstance(inputs, dict) and inputs.keys() <= self._keywords:
-                return self.module(**inputs)
-            return self.module(inputs)
-        except (RuntimeError, LookupError, TypeError) as error:
+                layer.training = False
+            with torch.backends.cudnn.flags(enabled=False) if plain else nullcontext():
+                return (
+                    self._inner(**inputs) if isinstance(inputs, dict) and self._names(inputs) else self._inner(inputs)
+                )
+        except (RuntimeError, LookupError, TypeError, ValueError, AssertionError) as error:
             raise BanditError(f"The model failed on its input: {type(error).__name__}: {error}") from error
         finally:
             for layer in training:
-                vars(layer)["training"] = True
-            for name in taps:
-                del self.layers[name]._forward_hooks[key]
+                layer.training = True
+            for handle in hooks:
+                handle.remove()
+
+    def _names(self, inputs: dict[str, Tensor]) -> bool:
+        """Whether `forward` takes the inputs as keywords, and not as one dict."""
+        if (keys := tuple(inputs)) not in self._by_keyword:
+            signature = inspect.signature(self._inner.forward)
+            named, whole = not signature.parameters.keys().isdisjoint(keys), _accepts(signature, inputs)
+            self._by_keyword[keys] = not whole or (named and _accepts(signature, **inputs))
+        return self._by_keyword[keys]
 
     def _check_ending(self, output: Tensor, result: object) -> None:
         """Were anything but a sigmoid to follow the head, its ranking would not be the model's."""
-        if isinstance(result, dict | tuple | list):
-            results = list(result.values() if isinstance(result, dict) else result)
-        else:
-            results = [result]
-        alike = [
-            value.view_as(output) for value in results if isinstance(value, Tensor) and value.numel() == output.numel()
-        ]
+        alike = [value.view_as(output) for value in scores_in(result, output.numel()).values()]
         if any(value.equal(output) for value in alike):
             return
-        chances = output.sigmoid()
-        if any(value.equal(chances) or value.to(chances).allclose(chances, atol=1e-6) for value in alike):
+        if any(is_sigmoid(value, output) for value in alike):
             if not self.logistic:
-                raise BanditError("The model ends in a sigmoid, so it needs the logistic loss.")
+                raise BanditError(NEEDS_LOGISTIC)
         elif output.isfinite().all():
             raise BanditError(
                 f"The model must return the output of its head {self.head!r}, or the sigmoid of it. "
                 "Wrap the part of the model that does, or name another head."
             )
+
+
+def is_sigmoid(chances: Tensor, logits: Tensor) -> bool:
+    expected = logits.sigmoid()
+    return chances.equal(expected) or chances.to(expected).allclose(expected, atol=1e-6)
+
+
+def _accepts(signature: inspect.Signature, /, *arguments: object, **keywords: object) -> bool:
+    try:
+        signature.bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    return True

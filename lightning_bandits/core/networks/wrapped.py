@@ -2,15 +2,17 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from lightning_bandits.core.features import Factor, FactorShape
+from lightning_bandits.core.linalg import with_one
 from lightning_bandits.core.losses import Loss
-from lightning_bandits.core.networks.layer_gradients import LayerGradients, differentiate, with_bias
-from lightning_bandits.core.networks.probe import Inputs, Probe, map_inputs
+from lightning_bandits.core.networks.layer_gradients import LayerGradients, differentiate
+from lightning_bandits.core.networks.probe import Inputs, Probe, Tap, count_rows, map_inputs
 from lightning_bandits.core.networks.stacked import ViewedNetwork
 from lightning_bandits.core.randomness import Dropout
 from lightning_bandits.core.types import Examples, Gradient, Rounds
@@ -30,7 +32,8 @@ class ModuleNetwork(ViewedNetwork):
         self.probes, self.members = list(probes), nn.ModuleList(probe.module for probe in probes)
         self.register_buffer("item_features", item_features, persistent=False)
         self.gradients = LayerGradients(probes[0])
-        self.width, self._head_name = self.head.in_features, probes[0].head or "self"
+        self.width, self._outputs, self._has_bias = probes[0].width, probes[0].outputs, probes[0].has_bias
+        self._head_name = probes[0].head or "self"
         self.layer_names = [*self.gradients.names, self._head_name]
         self._stacks: dict[Tensor, Tensor] = {}
         self._tie()
@@ -48,11 +51,11 @@ class ModuleNetwork(ViewedNetwork):
         return weights or [self.head.weight.new_empty(len(self.probes), 0)]
 
     def tensors(self) -> list[Tensor]:
-        return [self._with_seeds(tensor) for tensor in _saved(self.probes[0].module)]
+        return [self._with_seeds(tensor) for tensor in saved_tensors(self.probes[0].module)]
 
     def clone(self) -> Self:
         """The twin shares what no refit changes: buffers and frozen parameters."""
-        fixed = [tensor for probe in self.probes for tensor in _saved(probe.module) if not tensor.requires_grad]
+        fixed = [tensor for probe in self.probes for tensor in saved_tensors(probe.module) if not tensor.requires_grad]
         fixed += [stack for first, stack in self._stacks.items() if not first.requires_grad]
         return copy.deepcopy(self, {id(tensor): tensor for tensor in fixed})
 
@@ -77,39 +80,41 @@ class ModuleNetwork(ViewedNetwork):
         arms = rounds.arms if per_arm else None
         count = rounds.__len__()  # len() would fix an export's number of rows
         if per_arm and below and arms is None:
-            arms = torch.arange(self.head.out_features, device=self.head.weight.device)
+            arms = torch.arange(self._outputs, device=self.head.weight.device)
             arms = arms.expand(len(self.probes), count, -1)
-        results = []
+        results, taps = [], self._dropping(rounds, dropout)
         for seed, probe in enumerate(self.probes):
             inputs = self._rows(rounds, seed)
             if below:
                 own = None
                 if arms is not None:  # every arm has a gradient of its own, so it gets a row of its own
-                    assert isinstance(inputs, Tensor)
-                    inputs, own = inputs.repeat_interleave(arms.shape[2], 0), arms[seed].reshape(-1, 1)
+                    inputs = map_inputs(partial(torch.repeat_interleave, repeats=arms.shape[2], dim=0), inputs)
+                    own = arms[seed].reshape(-1, 1)
                 results.append(self.gradients.factors(probe, inputs, own, below))
             else:
                 with torch.no_grad():
-                    results.append((*probe.run(inputs), []))
+                    results.append((*probe.run(inputs, taps[seed]), []))
         hidden, output, factors = zip(*results, strict=True)
         joined = [_join_factors(parts, count) for parts in zip(*factors, strict=True)]
         if self._head_name in layers:
-            joined.append(Factor(with_bias(_join(hidden, count), self.head), None, self.head.out_features, arms))
+            features = _join(hidden, count)
+            joined.append(Factor(with_one(features) if self._has_bias else features, None, self._outputs, arms))
         outputs = _join(output, count)
         if arms is not None:
             outputs = outputs.expand(*arms.shape, -1).gather(3, arms.unsqueeze(3))
         return outputs.flatten(2), joined
 
     def feature_shapes(self, layers: tuple[str, ...]) -> list[FactorShape]:
-        head = FactorShape(self.width + (self.head.bias is not None), 1, self.head.out_features)
+        head = FactorShape(self.width + self._has_bias, 1, self._outputs)
         return [head if n == self._head_name else self.gradients.shape(self.probes[0], n) for n in layers]
 
     def gradient(self, examples: Examples, loss: Loss, scale: float, dropout: Dropout | None = None) -> Gradient:
         gradients, outputs = [torch.empty_like(weight) for weight in self.weights], []
         with torch.inference_mode(False), torch.enable_grad():
+            taps = self._dropping(examples.rounds, dropout)
             for seed, probe in enumerate(self.probes):
-                output = probe.run(self._rows(examples.rounds, seed))[1]
-                if self.head.out_features > 1:
+                output = probe.run(self._rows(examples.rounds, seed), taps[seed])[1]
+                if self._outputs > 1:
                     assert examples.rounds.arms is not None
                     output = output.gather(1, examples.rounds.arms[seed].clone())
                 outputs.append(output.detach().squeeze(1))
@@ -120,13 +125,24 @@ class ModuleNetwork(ViewedNetwork):
                         gradient[seed] = part
         return gradients, torch.stack(outputs)
 
+    def _dropping(self, rounds: Rounds, dropout: Dropout | None) -> list[dict[str, Tap]]:
+        """For each seed, a tap that runs the head again on what dropout leaves of its input."""
+        if dropout is None:
+            return [{}] * len(self.probes)
+        kept = dropout.kept(count_rows(self._rows(rounds, 0)), 1, self.width, by_unit=False)
+
+        def drop(head: nn.Module, own: Tensor, hidden: Tensor, output: Tensor) -> Tensor:
+            return head.forward(hidden * own.reshape(hidden.shape).to(hidden.dtype, copy=True) / (1 - dropout.rate))
+
+        return [{p.head: partial(drop, p.layers[p.head], own)} for p, own in zip(self.probes, kept, strict=True)]
+
     def _rows(self, rounds: Rounds, seed: int) -> Inputs:
         if rounds.candidates is not None:
             return map_inputs(lambda values: values[seed].flatten(0, 1), rounds.candidates)
         assert rounds.context is not None
         if self.item_features is None:
-            return rounds.context[seed]
-        assert rounds.arms is not None
+            return map_inputs(lambda values: values[seed], rounds.context)
+        assert rounds.arms is not None and isinstance(rounds.context, Tensor)
         items = rounds.arms[seed].flatten()
         user = rounds.context[seed].unsqueeze(1).expand(-1, rounds.arms.shape[2], -1).flatten(0, 1)
         features = {"item_features": self.item_features[items]} if self.item_features.shape[1] else {}
@@ -136,7 +152,7 @@ class ModuleNetwork(ViewedNetwork):
         """Move the seeds' tensors into shared storage, so that one optimiser step serves them all."""
         if len(self.probes) == 1:
             return
-        for tensors in zip(*(_saved(probe.module) for probe in self.probes), strict=True):
+        for tensors in zip(*(saved_tensors(probe.module) for probe in self.probes), strict=True):
             stack = self._stacks.get(tensors[0])
             if stack is None or stack.data_ptr() != tensors[0].data_ptr():
                 stack = self._stacks[tensors[0]] = torch.stack([tensor.detach() for tensor in tensors])
@@ -151,7 +167,7 @@ def _trainable(module: nn.Module) -> list[nn.Parameter]:
     return [weight for weight in module.parameters() if weight.requires_grad]
 
 
-def _saved(module: nn.Module) -> list[Tensor]:
+def saved_tensors(module: nn.Module) -> list[Tensor]:
     """Parameters and persistent buffers, each once."""
     return list(dict.fromkeys(t for t in module.state_dict(keep_vars=True).values() if isinstance(t, Tensor)))
 
