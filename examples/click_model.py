@@ -61,7 +61,7 @@ def train(past: dict[str, Tensor], clicks: Tensor) -> ClickModel:
 
 def serve(agent: PlugTS, site: Site) -> int:
     """New items keep arriving. A click is reported late, and the lack of one never is."""
-    reports: deque[list[int]] = deque()
+    reports: deque[list[int | str]] = deque()
     total = 0
     for minute in range(MINUTES):
         items, users = torch.arange(min(FIRST_ITEMS + minute // 4, ITEMS)), torch.randn(VISITORS, TASTES)

@@ -1,6 +1,7 @@
 """Versioned files of tensors and plain values: written atomically, verified, and read without running code."""
 
 import zipfile
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from lightning_bandits.errors import BanditError
 from lightning_bandits.io.files import replacing
 
 FORMAT = 1
+WRAPPED_MODEL = "wrapped model"
+_LATER_FORMATS = {WRAPPED_MODEL: 2}
 
 
 def save(path: Path, kind: str, content: dict[str, Any]) -> None:
@@ -17,7 +20,7 @@ def save(path: Path, kind: str, content: dict[str, Any]) -> None:
     with replacing(path) as scratch:
         with scratch.open("wb") as file:
             try:
-                torch.save(content | {"kind": kind, "format": FORMAT}, file)
+                torch.save(content | {"kind": kind, "format": _LATER_FORMATS.get(kind, FORMAT)}, file)
             except RuntimeError as error:
                 # torch reports a failed write as a fault of its own; the system's reason is underneath.
                 raise (error.__context__ if isinstance(error.__context__, OSError) else OSError(error)) from None
@@ -37,14 +40,23 @@ def load(path: Path, *kinds: str) -> dict[str, Any]:
         raise BanditError(f"{path} is damaged, or is not a lightning-bandits {wanted}.") from error
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise BanditError(f"{path} is not a lightning-bandits {wanted}.")
-    if content["format"] > FORMAT:
+    if content["format"] > (newest := _LATER_FORMATS.get(str(content.get("kind")), FORMAT)):
         raise BanditError(
-            f"{path} has format {content['format']}, which is newer than this release reads ({FORMAT}). "
+            f"{path} has format {content['format']}, which is newer than this release reads ({newest}). "
             "Upgrade lightning-bandits."
         )
     if content.get("kind") not in kinds:
         raise BanditError(f"{path} is a {content.get('kind')}, but a {wanted} is needed here.")
     return content
+
+
+def to_bytes(content: dict[str, Any]) -> bytes:
+    torch.save(content, buffer := BytesIO())
+    return buffer.getvalue()
+
+
+def from_bytes(data: bytes) -> dict[str, Any]:
+    return torch.load(BytesIO(data), map_location="cpu", weights_only=True)
 
 
 def _read(path: Path, mmap: bool = False) -> Any:

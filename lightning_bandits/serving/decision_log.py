@@ -3,6 +3,9 @@
 import json
 import os
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from lightning_bandits.errors import BanditError
 from lightning_bandits.serving.pending import Waiting
@@ -18,28 +21,42 @@ class DecisionLog:
         self._append(b"")  # a path that cannot be written should fail now, and not at the first reward
 
     def write(self, decisions: list[Waiting], reward: float) -> None:
-        self._append("".join(f"{json.dumps(_line(decision, reward))}\n" for decision in decisions).encode())
+        self._append("".join(f"{as_json(record(decision, reward))}\n" for decision in decisions).encode())
 
     def _append(self, lines: bytes) -> None:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("ab", buffering=0) as file:
+            with self.path.open("a+b", buffering=0) as file:
+                if lines and file.seekable() and file.tell():
+                    file.seek(-1, os.SEEK_END)
+                    if file.read(1) != b"\n":  # a kill tore the last line
+                        lines = b"\n" + lines
                 if (written := file.write(lines)) < len(lines):
-                    os.ftruncate(file.fileno(), file.tell() - written)
+                    file.truncate(file.tell() - written)
                     raise OSError("there is no room for another line")
         except OSError as error:
             raise BanditError(f"Cannot write the decision log {self.path}: {error.strerror or error}.") from error
 
 
-def _line(decision: Waiting, reward: float) -> dict[str, object]:
-    offered, extras = decision.candidates, {"context": decision.context, "position": decision.place}
+def record(decision: Waiting, reward: float) -> dict[str, Any]:
+    offered = decision.candidates.tolist() if isinstance(decision.candidates, np.ndarray) else decision.candidates
+    extras = {
+        "context": decision.context,
+        "position": decision.place,
+        "slate": decision.slate,
+        "inputs": decision.inputs,
+    }
     return {
         "format": FORMAT,
         "id": decision.id,
         "time": decision.time,
-        "candidates": list(map(str, range(offered))) if isinstance(offered, int) else offered,
+        "candidates": list(map(str, range(offered) if isinstance(offered, int) else offered)),
         "item": decision.item,
         "propensity": decision.propensity,
         "reward": reward,
         **{key: value for key, value in extras.items() if value is not None},
     }
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, default=np.ndarray.tolist)

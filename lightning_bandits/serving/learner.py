@@ -1,160 +1,156 @@
-"""The engine's agent around one user's model, fed plain rows of candidates."""
+"""The paper's algorithm around a user's model: refits by gradient steps, and Z over its features."""
 
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_bandits.core.agent import Agent
-from lightning_bandits.core.features import choose_layers
-from lightning_bandits.core.history import History
-from lightning_bandits.core.networks.probe import Inputs, Probe, count_rows, find_head, map_inputs
+from lightning_bandits.core.features import Factor, choose_layers
+from lightning_bandits.core.networks.layer_gradients import layer_of
+from lightning_bandits.core.networks.probe import Inputs, map_inputs
 from lightning_bandits.core.networks.wrapped import ModuleNetwork
-from lightning_bandits.core.precision import FullPrecision, Precision, ScalarPrecision, make_precision
+from lightning_bandits.core.precision import make_precision
+from lightning_bandits.core.state import restore
 from lightning_bandits.core.team import ALONE, Team
-from lightning_bandits.core.types import Examples, Rounds
-from lightning_bandits.errors import BanditError
-from lightning_bandits.explorers import Explorer, PosteriorExplorer
+from lightning_bandits.core.types import Rounds
+from lightning_bandits.serving.base import BaseLearner, Items, column
+from lightning_bandits.serving.effects import Effects
+from lightning_bandits.serving.export import refuse_written_out
 from lightning_bandits.serving.options import Options
 from lightning_bandits.serving.refit import ServingRefit
-from lightning_bandits.serving.requests import Layout, all_finite, as_array
-
-_ROWS_AT_ONCE = 4096
-_REBUILDS_PER_WINDOW = 10
+from lightning_bandits.serving.requests import as_array
+from lightning_bandits.serving.rows import ROWS_AT_ONCE, Played, Recent, played_state, read_played
 
 
-class Learner:
-    """Z is laid out when the first candidates are accepted: only they show how the model uses its layers."""
-
+class Learner(BaseLearner):
     def __init__(self, model: nn.Module, options: Options) -> None:
-        if not isinstance(model, nn.Module):
-            raise BanditError(f"The model must be a torch.nn.Module, but is a {type(model).__name__}.")
-        # Compiled code would skip the hooks. The original has the same parameters.
-        self.model, self.options = getattr(model, "_orig_mod", model), options
-        probe = Probe(self.model, find_head(self.model, options.head, 1), options.loss == "logistic")
-        self.network = ModuleNetwork([probe])
-        choose_layers(self.network.layer_names, options.layers)
-        refit = ServingRefit(self.network, options) if options.refit else None
-        history = History(options.window or options.max_history)
-        self.agent = Agent(self.network, Explorer(), refit, history, [options.seed], discount=options.discount)
-        self.example: Inputs | None = None
-        """One row of the first candidates."""
-        self.layout = Layout(self.agent.device, self.network.head.weight.dtype)
-        self._has_bias = self.network.head.bias is not None
-        self._since_rebuild = 0
-
-    def explorer(self, inputs: Inputs) -> PosteriorExplorer:
-        """The agent's explorer or, until `accept` has given it one, one that holds the prior."""
-        if isinstance(explorer := self.agent.explorer, PosteriorExplorer):
-            return explorer
-        options, network = self.options, self.network
-        network.trace(one_round(inputs))
-        layers = choose_layers(network.layer_names, options.layers)
-        shapes = network.feature_shapes(layers)
-        precision = make_precision(options.precision, shapes, options.lam, 1, self.agent.device)
-        return PosteriorExplorer(layers, precision, options.nu)
-
-    def accept(self, inputs: Inputs) -> None:
-        if self.example is None:
-            self.agent.explorer = self.explorer(inputs)
-            self.example = map_inputs(lambda values: values[:1].clone(), inputs)
-            self.layout = self.layout.like(inputs)
-
-    def posterior(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
-        """The (K,) means and deviations, all finite."""
-        explorer = self.explorer(inputs)
-        if self.options.layers == 1 and type(explorer.precision) in (ScalarPrecision, FullPrecision):
-            hidden, output = self.network.probes[0].run(inputs)
-            mean, std = (
-                as_array(output)[:, 0],
-                np.sqrt(self._variance(explorer.precision, hidden) * explorer.nu),
+        super().__init__(model, options)
+        if not isinstance(options.layers, list):
+            choose_layers(
+                list(dict.fromkeys(map(layer_of, dict(self.model.named_parameters())))) or [""], options.layers
             )
-        else:
-            mean, std = (as_array(part)[0, 0] for part in explorer.posterior(self.network, one_round(inputs)))
-        if not all_finite(mean + std):
-            raise BanditError(
-                f"The model's score for candidate {np.isfinite(mean + std).argmin()} is NaN or infinite. "
-                "Its features are too large, or the model's weights are damaged."
-            )
-        return mean, std
+        # Z is held in float64, which Apple's MPS lacks.
+        self._home = torch.device("cpu") if self.layout.device.type == "mps" else self.layout.device
+        self._shown, self._shown_count = Recent(options.window or options.max_history), 0
+        """The newest of the rows that came without rewards, and how many there were."""
+        self._places = Effects(options.loss == "logistic")
+        self.refit: ServingRefit | None = None
 
-    def learn(self, rows: Inputs, rewards: list[float]) -> None:
+    def program(self, inputs: Inputs) -> tuple[Inputs, Any]:
+        self.prepare(inputs)
+        refuse_written_out(self.network, self.layers)
+        return inputs, self._mean_and_std
+
+    def _lay_out(self, inputs: Inputs) -> None:
+        options, self.network = self.options, ModuleNetwork([self.probe])
+        self.network.trace(one_round(inputs))
+        names, wanted = self.network.layer_names, options.layers
+        if isinstance(wanted, list):
+            wanted = [names[-1] if name in self.probe.heads else name for name in wanted]
+        self.layers = choose_layers(names, wanted)
+        shapes = self.network.feature_shapes(self.layers)
+        self.precision = make_precision(options.precision, shapes, options.lam, 1, self._home)
+        self.refit = ServingRefit(self.probe, options) if options.refit else None
+
+    def _posterior(self, inputs: Inputs, items: Items) -> tuple[np.ndarray, np.ndarray]:
+        mean, std = self._mean_and_std(inputs)
+        return as_array(mean), as_array(std)
+
+    def _mean_and_std(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        mean, features = self._score(one_round(inputs))
+        return mean[0, 0], self.precision.variance(features)[0, 0].mul_(self.options.nu).sqrt_()
+
+    def _score(self, rounds: Rounds) -> tuple[Tensor, list[Factor]]:
+        mean, features = self.network.score(rounds, self.layers)
+        if self._home != self.layout.device:
+            moved = [{k: v.cpu() for k, v in _tensors_of(factor).items()} for factor in features]
+            return mean.cpu(), [replace(factor, **parts) for factor, parts in zip(features, moved, strict=True)]
+        return mean, features
+
+    def _group_size(self, together: bool) -> int:
+        options = self.options
+        if options.discount < 1:
+            return 1
+        if together:
+            return options.refit_every
+        # The reward that sets off a refit goes into Z at the new weights, and those before it at the old ones.
+        return ROWS_AT_ONCE if self.refit is None else max(options.refit_every - self.refit.unfitted - 1, 1)
+
+    def _learn(self, group: list[Played]) -> None:
         """The algorithm's round: refit if that is due, then update Z at the new weights."""
-        examples = self._examples(rows, rewards)
-        step = self.options.refit_every if self.options.discount == 1 else 1
-        for start in range(0, len(rewards), step):
-            group = examples[start : start + step]
-            self.agent.fit(group)
-            self.agent.update_posterior(group)
-            self._slide(len(group))
+        if self.refit is not None:
+            self._learn_places([one for one in group if one.place])
+            self.refit.run(self.history, len(group), self.batches, self._places.place_effects)
+        if self.options.discount < 1:
+            self.precision.discount(self.options.discount)
+        self._add(group)
 
-    def take_in(self, inputs: Inputs, rewards: list[float] | None = None, team: Team = ALONE) -> None:
-        """Add past rows to Z and, if their rewards are known, to the history. No weight changes."""
-        count = count_rows(inputs)
-        examples = self._examples(inputs, rewards or [0.0] * count)
-        # Every member of a team must make the same number of updates.
-        step = _ROWS_AT_ONCE if team.size == 1 else count
-        parts = [slice(start, start + step) for start in range(0, count, step)]
-        for part in parts:
-            self.posterior(_rows(inputs, part))  # refuses what would put a NaN into Z
-        self.accept(inputs)
-        for part in parts:
-            self.agent.explorer.update(self.network, examples[part], team)
-        if rewards is not None:
-            self.agent.history.append(examples)
-            self._slide(count)
+    def _learn_places(self, played: list[Played]) -> None:
+        """What a slate's lower places lose. Refits allow for it, and do not blame the items."""
+        if played:
+            outputs = np.empty(len(played))
+            for positions, inputs in self.batches(played):
+                outputs[positions] = as_array(self.probe.run(inputs)[1])[:, 0]
+            self._places.learn([0] * len(played), outputs, column(played, "reward"), column(played, "place"))
 
-    def rebuild(self) -> None:
-        self.agent.rebuild_posterior()
-        self._since_rebuild = 0
+    def _add(self, played: Sequence[Played], team: Team = ALONE) -> None:
+        rounds = (map_inputs(lambda values: values[None, :, None], inputs) for _, inputs in self.batches(played))
+        parts: Iterable[list[Factor]] = (self._score(Rounds(candidates=rows))[1] for rows in rounds)
+        if team.size > 1:  # every member must make the same number of updates
+            parts = [[_join(factors) for factors in zip(*parts, strict=True)]]
+        for features in parts:
+            self.precision.update(features, None, team)
 
-    def state_dict(self) -> dict[str, Any]:
+    def _warm_start(self, played: list[Played], team: Team) -> None:
+        self._add(played, team)
+        if played and played[0].reward is None:
+            self._shown.extend(played)
+            self._shown_count += len(played) * team.size
+        else:
+            self.history.extend(played)
+            self._slide(len(played))
+
+    def _rebuild(self, retrained: bool) -> None:
+        self._shown.replace(self.usable(list(self._shown)) if retrained else [])
+        self.precision.discount(0)
+        if self._shown:
+            self._add(list(self._shown))
+            self.precision.discount(self._shown_count / len(self._shown))  # those that were kept stand for all
+        else:
+            self._shown_count = 0
+        self._add(list(self.history))
+
+    def _learned(self) -> dict[str, Any]:
         return {
-            "names": list(self.model.state_dict()),
-            "example": self.example,
-            "agent": self.agent.state_dict(),
-            "since_rebuild": self._since_rebuild,
+            "precision": self.precision.tensors(),
+            "refit": self.refit and self.refit.state_dict(),
+            "shown": played_state(self._shown),
+            "shown_count": self._shown_count,
+            "places": self._places.state_dict(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if unmatched := set(state["names"]) ^ set(self.model.state_dict()):
-            raise BanditError(f"The saved model is not this one: only one has {', '.join(sorted(unmatched))}.")
-        if state["example"] is not None:
-            self.accept(self.layout.read(state["example"])[0])
-        self.agent.load_state_dict(state["agent"])
-        self._since_rebuild = state["since_rebuild"]
-
-    def _variance(self, precision: Precision, hidden: Tensor) -> np.ndarray:
-        """`Precision.variance` for the head alone. Building phi would be much of the cost of exploring."""
-        if isinstance(precision, ScalarPrecision):
-            return (_squared_lengths(hidden) + self._has_bias) / precision.value.item()
-        assert isinstance(precision, FullPrecision)
-        root = precision.root[0, 0].to(torch.promote_types(hidden.dtype, torch.float32))
-        weight, bias = (root[:, :-1], root[:, -1]) if self._has_bias else (root, None)
-        return _squared_lengths(nn.functional.linear(hidden.to(root.dtype), weight, bias))
-
-    def _examples(self, inputs: Inputs, rewards: list[float]) -> Examples:
-        reward = torch.tensor([rewards], device=self.agent.device)
-        return Examples(Rounds(candidates=map_inputs(lambda values: values[None, :, None], inputs)), reward)
-
-    def _slide(self, count: int) -> None:
-        """Old rows leave Z by a rebuild: they went in at earlier weights, so they cannot be subtracted."""
-        self._since_rebuild += count
-        window = self.options.window
-        if len(self.agent.history) == window and self._since_rebuild * _REBUILDS_PER_WINDOW >= window:
-            self.rebuild()
+    def _restore(self, learned: dict[str, Any], retrained: bool) -> None:
+        self._shown.replace(read_played(learned["shown"]))
+        self._shown_count = learned["shown_count"]
+        if learned["places"] is not None:
+            self._places.load_state_dict(learned["places"])
+        if not retrained:
+            restore(self.precision.tensors(), learned["precision"])
+            if self.refit is not None:
+                self.refit.load_state_dict(learned["refit"])
 
 
 def one_round(inputs: Inputs) -> Rounds:
     return Rounds(candidates=map_inputs(lambda values: values[None, None], inputs))
 
 
-@np.errstate(over="ignore")  # the caller refuses an infinite result, and says why
-def _squared_lengths(rows: Tensor) -> np.ndarray:
-    values = as_array(rows)
-    return np.vecdot(values, values)
+def _tensors_of(factor: Factor) -> dict[str, Any]:
+    return {name: part for name in ("inputs", "gradients", "index") if (part := getattr(factor, name)) is not None}
 
 
-def _rows(inputs: Inputs, part: slice) -> Inputs:
-    return map_inputs(lambda values: values[part], inputs)
+def _join(factors: Sequence[Factor]) -> Factor:
+    joined: Any = {name: torch.cat([getattr(one, name) for one in factors], 1) for name in _tensors_of(factors[0])}
+    return replace(factors[0], **joined)

@@ -1,44 +1,75 @@
-"""The options of a wrapped model."""
+"""The options of a wrapped model. `PlugTS` says what each means."""
 
-from typing import Literal
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
 
 from lightning_bandits.algorithm import Fraction, NonNegative, Positive
 from lightning_bandits.config.settings import Count, Settings, Whole
+from lightning_bandits.core.networks.branches import Returns
+from lightning_bandits.core.networks.outputs import Output
+
+FIXED = (
+    *("loss", "lam", "head", "layers", "precision", "window", "max_history"),
+    *("item_key", "item_effects", "learn_head"),
+)
+"""The options that learned state depends on."""
 
 
 class Options(Settings):
     nu: NonNegative = 0.05
-    """A score's variance is nu phi' M^-1 phi. 0 plays the model greedily."""
     loss: Literal["logistic", "squared"] = "logistic"
-    """logistic: the head gives a logit, and rewards lie between 0 and 1. squared: it gives the reward."""
     seed: Whole = 0
-    lam: Positive = 1.0
-    """The paper's lambda: the prior precision, and the weight of the penalty towards w_1."""
-    head: str | None = None
-    """The name of the model's last Linear, if that is ambiguous."""
-    layers: Count | Literal["all"] | list[str] = 1
-    """Whose gradient is the feature map: the last N layers, all, or a list of names."""
-    precision: Literal["auto", "full", "diagonal", "scalar"] = "auto"
-    """The form of Z. auto is full up to 2^20 entries, and diagonal above."""
+    max_gap: NonNegative | None = None
     propensities: bool = True
 
+    item_key: str | int | None = None
+    item_effects: bool = False
+    learn_head: bool = False
+
+    output: Output | None = None
+    returns: Returns = "auto"
+    head: str | list[str] | None = None
+
+    lam: Positive = 1.0
+    layers: Count | Literal["all"] | list[str] = 1
+    precision: Literal["auto", "full", "diagonal", "scalar"] = "auto"
     refit: bool = True
-    """Whether rewards change the model's trainable parameters."""
     refit_every: Count = 32
-    """How many rewards make one Adam step."""
     refit_rate: Positive = 0.0001
-    """Adam's rate. At ten times the default, noisy clicks already wear down a well-trained model."""
 
     max_history: Count = 100_000
-    """How many of the newest rewards are kept for refits and rebuilds."""
     window: Count | None = None
-    """Keep this many in place of max_history, and drop older ones from Z too."""
     discount: Fraction = 1.0
-    """The share of Z, above its prior, that is kept at each reward."""
 
     max_pending: Count = 10_000
-    """With more decisions than this awaiting a reward, the oldest expires."""
     expire_after: Positive | None = None
-    """Seconds after which a decision expires."""
     default_reward: float | None = None
-    """What an expired decision earned. Without it, one is neither learned from nor logged."""
+
+    log_inputs: bool = False
+    model_version: str | None = None
+    sync_every: NonNegative = 1.0
+    store_timeout: Positive = 2.0
+    on_store_error: Literal["raise", "serve"] = "raise"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suit_item_effects(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("item_key") is None and not given.get("item_effects"):
+            return given
+        return {"nu": 0.1, "refit": False} | given | {"item_effects": True}
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.learn_head and not self.item_effects:
+            raise ValueError("learn_head goes with item_key or item_effects.")
+        if self.item_effects and (self.refit or (self.lam, self.layers, self.precision) != (1, 1, "auto")):
+            raise ValueError(
+                "Item effects leave the model alone and estimate their own prior, so they take no refit, lam, layers "
+                "or precision. Use PlugTS itself, with learn_head=True if the last layer should be corrected too."
+            )
+        return self
+
+    @property
+    def heads(self) -> list[str]:
+        return [self.head] if isinstance(self.head, str) else self.head or []

@@ -8,18 +8,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.assembly import build_agent, build_network
 from lightning_bandits.core.agent import Agent
+from lightning_bandits.core.choice import choose, share_best
+from lightning_bandits.core.networks.configured import blank_round
+from lightning_bandits.core.networks.probe import map_inputs
+from lightning_bandits.core.networks.wrapped import ModuleNetwork
 from lightning_bandits.core.state import take_seeds
 from lightning_bandits.core.types import Problem, Rounds
-from lightning_bandits.errors import BanditError
+from lightning_bandits.errors import BanditError, suggestion
 from lightning_bandits.explorers import PosteriorExplorer
 from lightning_bandits.io import storage
+from lightning_bandits.io.storage import WRAPPED_MODEL
 from lightning_bandits.serving.decision import Decision
-from lightning_bandits.serving.requests import read_items
+from lightning_bandits.serving.requests import Candidates, Layout, read_items
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,7 +33,6 @@ if TYPE_CHECKING:
     from lightning_bandits.logs.log import ClickLog
     from lightning_bandits.logs.scaling import LogScaling
 
-WRAPPED_MODEL = "wrapped model"
 _EVENTS_AT_ONCE = 2048
 
 
@@ -41,37 +45,52 @@ def save_policy(path: Path, agent: Agent, algorithm: Algorithm, problem: Problem
         "inputs": inputs,
         "seed": agent.seeds[0],
         "learned": take_seeds(learned, slice(1)),
+        "needs_network": isinstance(agent.acting, ModuleNetwork) and algorithm.network.class_path is None,
     }
     storage.save(path, "policy", content)
 
 
-def load_policy(path: str | Path, allow_class_paths: bool = False) -> "Policy":
-    """Open a run's `policy.pt`. Classes of your own that it names are imported only if you allow that."""
+def load_policy(path: str | Path, allow_class_paths: bool = False, network: nn.Module | None = None) -> "Policy":
+    """Open a run's `policy.pt`.
+
+    Args:
+        path: The file.
+        allow_class_paths: Import the classes of your own that it names, which runs their code.
+        network: If the run was given its network as an object, one of that kind. The weights are written into it.
+    """
     saved = storage.load(Path(path), "policy", WRAPPED_MODEL)
     if saved["kind"] == WRAPPED_MODEL:
-        raise BanditError(
-            f"{path} is a saved PlugTS, not a run's policy. It needs its model and that model's inputs, "
-            "which a click log does not hold. Open it with PlugTS.load(path, model). Evaluating its "
-            "decision log with no --policy shows what it earned."
-        )
+        raise BanditError(f"{path} is a saved PlugTS, not a run's policy. Open it with PlugTS.load(path, model).")
     algorithm = Algorithm.read(saved["algorithm"])
-    if (own := algorithm.network.class_path or algorithm.explorer.class_path) and not allow_class_paths:
+    if (own := _frozen(algorithm).class_paths) and not allow_class_paths:
         raise BanditError(
-            f"{path} needs the class {own}, and importing it runs code. If you trust it, pass "
+            f"{path} needs the class {own[0]}, and importing it runs code. If you trust it, pass "
             "allow_class_paths=True, or --allow_class_paths on the command line."
         )
-    return Policy(algorithm, Problem(**saved["problem"]), saved["inputs"], saved["seed"], saved["learned"])
+    if saved.get("needs_network") and network is None:
+        raise BanditError(f"{path} holds weights but no code. Pass the module: load_policy(path, network=module).")
+    return Policy(algorithm, Problem(**saved["problem"]), saved["inputs"], saved["seed"], saved["learned"], network)
+
+
+def _frozen(algorithm: Algorithm) -> Algorithm:
+    return algorithm.model_copy(
+        update={"refit": algorithm.refit.model_copy(update={"solver": "off", "class_path": None})}
+    )
 
 
 @dataclass
 class Policy:
-    """A trained network and its explorer, with the preprocessing that they were trained on."""
+    """A trained network and its explorer, with the preprocessing that they were trained on. See `load_policy`.
+
+    Its methods take a DataFrame of raw rows or, if it was trained on a Dataset, a batch of that one's inputs.
+    """
 
     algorithm: Algorithm
     problem: Problem
     inputs: dict[str, Any]
     seed: int
     learned: dict[str, Any]
+    network: nn.Module | None = None
 
     def __post_init__(self) -> None:
         self.arms: list[str] = self.inputs.get("arms") or [str(arm) for arm in range(self.problem.arms)]
@@ -81,8 +100,8 @@ class Policy:
         self._latest_log: tuple[str, Agent, np.ndarray] | None = None
         self._random, self._ids = np.random.default_rng(self.seed), itertools.count()
 
-    def select(self, frame: "pd.DataFrame", items: Sequence[Any] | None = None) -> list[Decision]:
-        """A decision for each raw row. A click log's policy chooses among `items`, or all that it knows."""
+    def select(self, frame: "pd.DataFrame | Candidates", items: Sequence[Any] | None = None) -> list[Decision]:
+        """A decision for each row, among `items` or all of `arms`. A click log's policy also takes new items."""
         agent, rounds, names = self._read(frame, items)
         if isinstance(agent.explorer, PosteriorExplorer):
             mean, std = agent.explorer.posterior(agent.network, rounds)
@@ -91,21 +110,32 @@ class Policy:
             std = torch.zeros_like(mean)
         if not (mean + std).isfinite().all():
             raise BanditError("A row's numbers are so large that the network's scores are NaN or infinite.")
-        decisions, means, stds = [], mean[0].numpy(), std[0].numpy()
-        # Drawing from the probabilities makes the propensity true for any explorer.
-        for row, chances in enumerate(agent.probabilities(rounds)[0].numpy()):
-            arm = int(self._random.choice(len(names), p=chances))
-            numbers = chances.item(arm), means.item(row, arm), stds.item(row, arm)
-            decisions.append(Decision(next(self._ids), arm, names[arm], *numbers))
-        return decisions
+        # Drawing from the probabilities makes the propensity true for any explorer: the first arm whose running
+        # total passes a uniform number is played.
+        chances, luck = agent.probabilities(rounds)[0], torch.from_numpy(self._random.random((len(rounds), 1)))
+        totals = chances.cumsum(1)
+        arms = choose((totals / totals[:, -1:] > luck).double())
+        columns = [part.gather(1, arms)[:, 0].tolist() for part in (chances, mean[0], std[0])]
+        greedy = (share_best(mean, rounds.mask)[0].gather(1, arms)[:, 0] > 0).tolist()
+        return [
+            Decision(next(self._ids), arm, names[arm], chance, own_mean, own_std, greedy=best)
+            for arm, chance, own_mean, own_std, best in zip(arms[:, 0].tolist(), *columns, greedy, strict=True)
+        ]
 
-    def probabilities(self, frame: "pd.DataFrame", items: Sequence[Any] | None = None) -> Tensor:
-        """(rows, arms): how likely the policy is to choose each of `arms`, or of `items`."""
+    def probabilities(self, frame: "pd.DataFrame | Candidates", items: Sequence[Any] | None = None) -> Tensor:
+        """(rows, arms): how likely the policy is to choose each of `arms` or, for a click log, of `items`."""
         agent, rounds, _ = self._read(frame, items)
         return agent.probabilities(rounds)[0]
 
-    def rounds(self, frame: "pd.DataFrame") -> Rounds:
+    def rounds(self, frame: Any) -> Rounds:
         """Raw rows, with the columns of the table or the user features of the log, as the network's input."""
+        if self.problem.example is not None or self.inputs.get("tensors"):
+            blank = blank_round(self.problem, torch.device("cpu"), self._dtype).context
+            layout = Layout(torch.device("cpu"), self._dtype, map_inputs(lambda values: values[0], blank))
+            batch = layout.read(frame)[0]
+            if not isinstance(self.agent.network, ModuleNetwork) and (differences := layout.differences(batch)):
+                raise BanditError(differences[0])
+            return Rounds(map_inputs(lambda values: values[None], batch))
         return Rounds(torch.from_numpy(self._encode(frame)).to(self._dtype).unsqueeze(0))
 
     def export(self, path: str | Path) -> None:
@@ -131,11 +161,16 @@ class Policy:
         starts = range(0, len(events), _EVENTS_AT_ONCE)
         return torch.cat([agent.probabilities(rounds[at : at + _EVENTS_AT_ONCE])[0] for at in starts]).numpy()
 
-    def _read(self, frame: "pd.DataFrame", items: Sequence[Any] | None) -> tuple[Agent, Rounds, list[str]]:
+    def _read(self, frame: "pd.DataFrame | Candidates", items: Sequence[Any] | None) -> tuple[Agent, Rounds, list[str]]:
         rounds, features = self.rounds(frame), self.problem.item_features
         if features is None:
             if items is not None:
-                raise BanditError("items is for a click log's policy. This one chooses among its table's classes.")
+                offered = read_items(items, len(items)) or [""]
+                for name in set(offered) - set(self.arms):
+                    raise BanditError(
+                        f"items must name some of the policy's arms, not {name!r}.{suggestion(name, self.arms)}"
+                    )
+                rounds.mask = torch.tensor([arm in offered for arm in self.arms]).expand(1, len(rounds), -1)
             return self.agent, rounds, self.arms
         names = self.arms if items is None else read_items(items, len(items))
         if not names:
@@ -174,10 +209,8 @@ class Policy:
         return agent, np.array([numbers[item] for item in items])
 
     def _build(self, problem: Problem) -> Agent:
-        frozen = self.algorithm.model_copy(
-            update={"refit": self.algorithm.refit.model_copy(update={"solver": "off", "class_path": None})}
-        )
-        network = build_network(frozen, problem, [self.seed], "cpu", self._dtype)
+        frozen = _frozen(self.algorithm)
+        network = build_network(frozen, problem, [self.seed], "cpu", self._dtype, self.network)
         agent = build_agent(frozen, network, [self.seed])
         _overlay(network.tensors(), self.learned["network"])
         agent.explorer.load_state_dict(_overlay(agent.explorer.state_dict(), self.learned["explorer"]))

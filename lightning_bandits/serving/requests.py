@@ -2,8 +2,10 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,9 @@ from torch import Tensor
 
 from lightning_bandits.core.networks.probe import Inputs
 from lightning_bandits.errors import BanditError
+from lightning_bandits.serving.decision import Id
 
-Candidates = Tensor | np.ndarray | Mapping[str, Any]
+Candidates = Tensor | np.ndarray | Sequence[Any] | Mapping[str, Any]
 """(K, ...) features of K candidates, or a dict of them."""
 Values = Tensor | np.ndarray | Sequence[Any]
 """One value for each candidate."""
@@ -29,22 +32,29 @@ class Request:
     mask: np.ndarray | None
     items: list[str] | None
     context: dict[str, Any] | None
+    ids: list[Id] | None = None
+
+    def places(self, wanted: int) -> int:
+        """The length of its slate."""
+        if not isinstance(wanted, int | np.integer) or wanted < 1:
+            raise BanditError(f"k must be a whole number from 1, but is {wanted!r}.")
+        return min(int(wanted), self.count if self.mask is None else int(self.mask.sum()))
 
 
 class Layout:
-    """The names, row shapes and types of the first candidates. The history can hold no others."""
+    """The names and types of the first candidates' inputs, and their numbers of axes. Later ones must match."""
 
     def __init__(self, device: torch.device, floats: torch.dtype, example: Inputs | None = None) -> None:
-        self._device, self._floats = device, floats
-        named = {} if example is None else example if isinstance(example, dict) else {None: example}
-        self._rows: dict[Any, Any] = {name: (v.shape[1:], v.dtype, v.device) for name, v in named.items()}
+        self.device, self._floats = device, floats
+        self._first = {} if example is None else named(example)
+        self._rows: dict[Any, Any] = {name: (v.dim(), v.dtype, v.device) for name, v in self._first.items()}
 
     def like(self, example: Inputs) -> "Layout":
-        return Layout(self._device, self._floats, example)
+        return Layout(self.device, self._floats, example)
 
     def read(self, candidates: Candidates) -> tuple[Inputs, int]:
         """Finite tensors in this layout, and their number of rows."""
-        given: Mapping[Any, Any] = candidates if isinstance(candidates, (dict, Mapping)) else {None: candidates}
+        given = named(candidates)
         if given.keys() != self._rows.keys():
             if self._rows:
                 form = "one tensor" if None in self._rows else f"a dict of {', '.join(self._rows)}"
@@ -53,36 +63,49 @@ class Layout:
                 raise BanditError("The keys of a dict of candidates must be strings.")
         tensors, counts = {}, set()
         for name, values in given.items():
-            shape = values.shape if type(values) is Tensor and not values.requires_grad else None
-            if not shape or (shape[1:], values.dtype, values.device) != self._rows.get(name):
+            ready = type(values) is Tensor and not values.requires_grad
+            if not ready or (values.dim(), values.dtype, values.device) != self._rows.get(name):
                 values = self._convert(name, values)
-                shape = values.shape
             if values.dtype.is_floating_point and not all_finite(as_array(values)):
                 row = (~values.isfinite()).nonzero()[0, 0]
                 raise BanditError(f"{_describe(name)} have a NaN or infinite value in row {row}.")
             tensors[name] = values
-            counts.add(shape[0])
+            counts.add(values.shape[0])
         if len(counts) != 1 or 0 in counts:
             shapes = ", ".join(str(tuple(values.shape)) for values in tensors.values())
             raise BanditError(f"Every input needs a row for each of at least one candidate, but got {shapes or {}}.")
         return tensors.get(None, tensors), counts.pop()
 
+    def differences(self, inputs: Inputs) -> list[str]:
+        """A sentence for each input whose rows have another shape than at first."""
+        pairs = [(name, values) for name, values in named(inputs).items() if name in self._first]
+        return [self._other_shape(name, v) for name, v in pairs if v.shape[1:] != self._first[name].shape[1:]]
+
+    def _other_shape(self, name: str | None, values: Tensor) -> str:
+        now, first = (tuple(side.shape[1:]) for side in (values, self._first[name]))
+        return f"{_describe(name)} have rows of shape {now}, but earlier ones had {first}."
+
     def _convert(self, name: str | None, values: Any) -> Tensor:
         what = _describe(name)
         try:
-            tensor = torch.atleast_1d(torch.as_tensor(values, device=self._device).detach())
+            # Through NumPy, a list keeps its digits. The dtype is set before the move, since MPS has no float64.
+            tensor = torch.atleast_1d(values.detach() if isinstance(values, Tensor) else torch.tensor(np.array(values)))
         except (TypeError, ValueError, RuntimeError) as error:
             raise BanditError(f"{what} must be a tensor or an array of numbers: {error}.") from error
         if name not in self._rows:
-            return tensor.to(self._floats) if tensor.is_floating_point() else tensor
-        shape, dtype, _ = self._rows[name]
-        if tensor.shape[1:] != shape:
-            raise BanditError(
-                f"{what} have rows of shape {tuple(tensor.shape[1:])}, but earlier ones had {tuple(shape)}."
-            )
-        if not dtype.is_floating_point and torch.promote_types(tensor.dtype, dtype) != dtype:
+            return tensor.to(self._floats if tensor.is_floating_point() else tensor.dtype).to(self.device)
+        axes, dtype, _ = self._rows[name]
+        if tensor.dim() != axes:
+            raise BanditError(self._other_shape(name, tensor))
+        converted = tensor.to(dtype)
+        if not dtype.is_floating_point and (tensor.is_floating_point() or not converted.to(tensor.dtype).equal(tensor)):
             raise BanditError(f"{what} are {tensor.dtype}, but earlier ones were {dtype}.")
-        return tensor.to(dtype)
+        return converted.to(self.device)
+
+
+def named(inputs: Any) -> Mapping[Any, Any]:
+    """Inputs by name. A lone tensor's is None."""
+    return inputs if isinstance(inputs, (dict, Mapping)) else {None: inputs}
 
 
 def _describe(name: str | None) -> str:
@@ -116,12 +139,14 @@ def read_mask(mask: Values | None, count: int) -> np.ndarray | None:
     return offered
 
 
-def read_items(items: Values | None, count: int) -> list[str] | None:
+def read_items(items: Values | None, count: int, repeats: bool = False) -> list[str] | None:
     if items is None:
         return None
-    names = list(map(str, items.tolist() if isinstance(items, Tensor | np.ndarray) else items))
-    if len(names) != count or len(set(names)) != count or "" in names:
-        raise BanditError(f"items must hold a different name for each of the {count} candidates.")
+    names = list(map(str, _listed(items)))
+    if len(names) != count or not (repeats or len(set(names)) == count) or "" in names:
+        raise BanditError(
+            f"items must hold a {'' if repeats else 'different '}name for each of the {count} candidates."
+        )
     return names
 
 
@@ -145,3 +170,39 @@ def read_reward(reward: Any, loss: str) -> float:
     if loss == "logistic" and not 0 <= value <= 1:
         raise BanditError(f"The logistic loss needs rewards from 0 to 1, not {value}. Use loss='squared'.")
     return value
+
+
+def read_rewards(rewards: Values, count: int, loss: str) -> list[float]:
+    values = [read_reward(reward, loss) for reward in _listed(rewards)]
+    if len(values) != count:
+        raise BanditError(f"There are {count} rows but {len(values)} rewards.")
+    return values
+
+
+def read_positions(positions: Values | None, count: int) -> list[int]:
+    places = np.asarray([1] * count if positions is None else _listed(positions))
+    if places.shape != (count,) or places.dtype.kind not in "iuf" or not np.isin(places, range(1, 10_001)).all():
+        raise BanditError(f"positions must hold a whole number from 1 to 10,000 for each of the {count} rows.")
+    return [0] * count if positions is None else places.astype(int).tolist()
+
+
+def read_id(id: Any) -> Id:
+    """An id that JSON and a database both keep as it is."""
+    if isinstance(id, uuid.UUID) or (isinstance(id, str) and 0 < len(id) <= 200 and id.isprintable()):
+        return str(id)
+    if isinstance(id, bool) or not isinstance(id, Integral | Tensor) or not abs(int(id)) < 2**53 or int(id) != id:
+        raise BanditError(f"An id must be an integer within ±2^53 or up to 200 printable characters, but is {id!r}.")
+    return int(id)
+
+
+def read_ids(ids: Values | None, count: int) -> list[Id] | None:
+    own = None if ids is None else [read_id(id) for id in _listed(ids)]
+    if own is not None and not len(own) == len(set(map(str, own))) == count:
+        raise BanditError(f"ids must hold a different id for each of the {count} decisions.")
+    return own
+
+
+def _listed(values: Values) -> Sequence[Any]:
+    if isinstance(values, Tensor | np.ndarray):
+        return values.reshape(-1).tolist()
+    return list(values) if isinstance(values, Iterable) else [values]

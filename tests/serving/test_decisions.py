@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from lightning_bandits import BanditError, PlugTS, PlugTSP
-from lightning_bandits.serving.sampling import Scores
+from lightning_bandits.serving.sampling import Gaussians
 
 
 def lines(path):
@@ -23,7 +23,7 @@ def test_propensities_are_the_frequencies_of_100_000_draws(model, offer):
     agent, rows, mask = PlugTS(model, nu=0.5), offer(0), np.array([True, True, False, True, True, True])
     agent.warm_start(offer(1, 20))
     chances, (mean, std) = agent.probabilities(rows, mask=mask).numpy(), agent.posterior(rows)
-    draws = Scores(np.where(mask, mean, -np.inf), std.numpy()).draw(np.random.default_rng(0), 1, 100_000)
+    draws = Gaussians(np.where(mask, mean, -np.inf), std.numpy()).draw(np.random.default_rng(0), 1, 100_000)
     decisions = [agent.select(rows, mask=mask) for _ in range(400)]
     assert chances.sum() == pytest.approx(1) and chances[2] == 0
     for actions in (draws[:, 0], [decision.action for decision in decisions]):
@@ -46,7 +46,7 @@ def test_ties_are_broken_evenly(nu):
 def test_a_batch_is_its_requests_in_turn_with_or_without_propensities(model, offer):
     requests, single = [offer(seed, 1 + seed % 7) for seed in range(20)], PlugTS(model, nu=1.0)
     batch = PlugTS(model, nu=1.0, propensities=False).select_batch(requests)
-    assert [(one.id, one.action) for one in map(single.select, requests)] == [(one.id, one.action) for one in batch]
+    assert [one.action for one in map(single.select, requests)] == [one.action for one in batch]
     assert {decision.propensity for decision in batch} == {None}
 
 
@@ -75,10 +75,10 @@ def test_rewards_join_by_id_in_any_order(model, offer, tmp_path):
     for step in (3, 0, 4, 2, 1):
         agent.observe(decisions[step].id, step % 2)
     torch.testing.assert_close(agent.posterior(offer(9)), oracle.posterior(offer(9)))
-    assert [line["id"] for line in lines(tmp_path / "log")] == [3, 0, 4, 2, 1]
+    assert [line["id"] for line in lines(tmp_path / "log")] == [decisions[step].id for step in (3, 0, 4, 2, 1)]
     assert lines(tmp_path / "log")[0] == {
         "format": 1,
-        "id": 3,
+        "id": decisions[3].id,
         "time": pytest.approx(time.time(), abs=600),
         "candidates": list("bcdef"),
         "item": "abcdef"[decisions[3].action],
@@ -128,14 +128,23 @@ def spoilt(rows, value):
         (lambda agent, rows: agent.select(rows, mask=[0, 1]), "True or False"),
         (lambda agent, rows: agent.select(rows, items="aabcde"), "a different name"),
         (lambda agent, rows: agent.select(rows, context={"age": math.nan}), "finite numbers and text"),
-        (lambda agent, rows: agent.select_slate(rows, 7), "from 1 to the 6"),
+        (lambda agent, rows: agent.select_slate(rows, 0), "whole number from 1"),
+        (lambda agent, rows: agent.select(rows, id=1), "belongs to an earlier decision"),
+        (lambda agent, rows: agent.select(rows, id=2**53), "within ±2\\^53"),
+        (lambda agent, rows: agent.select_batch([rows], ids=[7, 8]), "a different id for each"),
+        (lambda agent, rows: agent.learn(rows, [1] * 6, positions=[0] * 6), "from 1 to 10,000"),
+        (lambda agent, rows: agent.learn(spoilt(rows, 1e30), [1] * 6), "NaN or infinite"),
+        (lambda agent, rows: agent.swap(nn.Linear(2, 1)), "model failed"),
+        (lambda agent, rows: setattr(agent, "nu", -1), "nu should be"),
+        (lambda agent, rows: setattr(agent, "refit", False), "Only nu, max_gap and model"),
+        (lambda agent, rows: agent.prune(0), "has no store"),
         (lambda agent, rows: agent.select_slate(rows, 2), "more than max_pending"),
     ],
 )
 def test_a_refusal_changes_nothing(model, offer, saved, attempt, message):
     agent = PlugTS(model, refit_every=1, max_pending=1, default_reward=0)
-    agent.observe(agent.select(offer(0)).id, 1)
-    agent.select(offer(1))
+    agent.observe(agent.select(offer(0), id=0).id, 1)
+    agent.select(offer(1), id=1)
     before = saved(agent)
     with pytest.raises(BanditError, match=message):
         attempt(agent, offer(2))
@@ -168,14 +177,13 @@ def test_a_reward_that_cannot_be_logged_can_be_offered_again(model, offer, saved
 @pytest.mark.parametrize("default", [None, 0.0])
 def test_the_oldest_decisions_expire(model, offer, tmp_path, caplog, default):
     agent = PlugTS(model, max_pending=3, default_reward=default, log=tmp_path / "log")
-    for step in range(8):
-        agent.select(offer(step))
+    ids = [agent.select(offer(step)).id for step in range(8)]
     assert agent.pending == 3
     with pytest.raises(BanditError, match="expired"):
-        agent.observe(4, 1)
+        agent.observe(ids[4], 1)
     assert agent.expire(older_than=3600) == 0 and agent.expire() == 3
     logged = [(line["id"], line["reward"]) for line in lines(tmp_path / "log")]
-    assert logged == ([] if default is None else [(id, 0) for id in range(8)])
+    assert logged == ([] if default is None else [(id, 0) for id in ids])
     assert caplog.text.count("expired without a reward") == (default is None)
 
 
@@ -201,7 +209,7 @@ def test_threads_lose_nothing(model, offer, tmp_path):
     agent = PlugTSP(model, nu=1.0, refit_every=8, propensities=False, log=tmp_path / "log")
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda step: agent.observe(agent.select(offer(step)).id, step % 2), range(200)))
-    assert sorted(line["id"] for line in lines(tmp_path / "log")) == list(range(200))
+    assert len({line["id"] for line in lines(tmp_path / "log")}) == len(lines(tmp_path / "log")) == 200
     prior = PlugTSP(model, nu=1.0).posterior(offer(0))[1]
     assert agent.posterior(offer(0))[1].allclose(prior / 201**0.5) and model.training
 

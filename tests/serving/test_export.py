@@ -1,11 +1,17 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
 
+import lightning_bandits
 from lightning_bandits import BanditError, PlugTS, PlugTSG, PlugTSP
 from lightning_bandits.cli import main
+from lightning_bandits.serving import export
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options", "suffix"),
     [(PlugTSP, {}, ".pt2"), (PlugTSG, {"layers": ["item", "body.0", "out"]}, ".onnx")],
@@ -18,8 +24,35 @@ def test_an_export_is_the_posterior_for_any_count(model, offer, exported, tmp_pa
     for count in (1, 2, 17):
         torch.testing.assert_close(run(offer(count, count)), agent.posterior(offer(count, count)))
     assert model.training and not model.out._forward_hooks
+    for folder in (
+        Path(lightning_bandits.__file__).parent,
+        Path(torch.__file__).parent,
+        Path(__file__).parent,
+        tmp_path,
+    ):
+        assert str(folder).encode() not in path.read_bytes()
+    assert [file.name for file in tmp_path.iterdir()] == [path.name] and str(
+        os.getpid()
+    ).encode() + b"-" not in path.read_bytes()
 
 
+@pytest.mark.slow
+def test_large_weights_go_into_a_file_that_is_named_after_the_export(exported, tmp_path, monkeypatch):
+    class Words(nn.Sequential):
+        def forward(self, ids):
+            return self[1](self[0](ids).mean(1))
+
+    monkeypatch.setattr(export, "_LARGEST_ONNX", 10_000)
+    agent = PlugTS(Words(nn.Embedding(1000, 8), nn.Linear(8, 1)))
+    for length in (3, 5):
+        agent.learn(torch.randint(1000, (4, length)), [0, 1, 0, 1])
+    agent.export(tmp_path / "first" / "agent.onnx")
+    moved, ids = (tmp_path / "first").rename(tmp_path / "moved"), torch.randint(1000, (2, 9))
+    assert sorted(file.name for file in moved.iterdir()) == ["agent.onnx", "agent.onnx.data"]
+    torch.testing.assert_close(exported(moved / "agent.onnx")(ids), agent.posterior(ids))
+
+
+@pytest.mark.slow
 def test_the_command_takes_the_model_by_class_path(exported, tmp_path, capsys):
     agent, rows = PlugTS(nn.Linear(3, 1)), torch.randn(5, 3)
     agent.warm_start(rows)

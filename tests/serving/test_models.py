@@ -138,6 +138,7 @@ def test_a_refit_is_adam_on_the_loss_and_the_pull_towards_the_wrapped_weights():
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "spared"), [({}, True), ({"refit_rate": 0.001}, False)])
 def test_default_refits_on_noisy_clicks_spare_a_model_that_is_already_right(options, spared):
     torch.manual_seed(0)
@@ -169,10 +170,15 @@ def test_weights_that_the_owner_loads_are_used_and_not_pulled_back(make_model, o
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (Odd(), {}, "ambiguous.*'click', 'buy'"),
+        (nn.Linear(3, 1), {"output": "click"}, "output='click' fails"),
+        (nn.Linear(3, 1), {"learn_head": True}, "goes with item_key"),
+        (nn.Linear(3, 1), {"item_key": 0, "refit": True}, "take no refit"),
+        (nn.Linear(3, 1), {"item_key": "item"}, "must number a column"),
+        (nn.Linear(3, 1), {"item_effects": True}, "pass items="),
+        (nn.AvgPool1d(3), {"returns": "logit"}, "neither an nn.Linear nor a dot product"),
+        (nn.AvgPool1d(3), {"item_key": 0}, "Set returns"),
         (Odd(), {"head": "clik"}, "Did you mean 'click'"),
-        (nn.Linear(3, 2), {}, r"must end in an nn.Linear\(..., 1\)"),
-        (nn.Sequential(nn.Linear(3, 1), nn.Tanh()), {}, "must return the output of its head"),
+        (nn.Linear(3, 2), {}, r"Which output.*shape \(3, 2\)"),
         (nn.Sequential(nn.Linear(3, 1), nn.Sigmoid()), {"loss": "squared"}, "needs the logistic loss"),
         (nn.Linear(4, 1), {}, "The model failed on its input"),
         (nn.Linear(3, 1), {"layers": 2}, "last 2 of 1"),

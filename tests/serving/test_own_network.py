@@ -7,13 +7,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch import nn
 
 from lightning_bandits import BanditError, PlugTS, load_policy
 from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.assembly import build_agent, build_network
 from lightning_bandits.cli import main
-from lightning_bandits.core.types import Feedback, Problem, Rounds
+from lightning_bandits.core.losses import LOSSES
+from lightning_bandits.core.randomness import Dropout, Randomness
+from lightning_bandits.core.types import Examples, Feedback, Problem, Rounds
 from lightning_bandits.logs.open import open_log
+from lightning_bandits.serving.policy import save_policy
 
 NETWORKS = """
 import torch
@@ -99,6 +103,46 @@ def test_a_clone_has_weights_of_its_own_that_its_modules_use(seeds):
     torch.testing.assert_close((network.score(rounds)[0], twin.score(rounds)[0]), (before, before + 1))
 
 
+def test_dropout_acts_on_the_heads_input_in_scores_and_in_gradients():
+    network, rounds = build("Stream", [0, 1]).network, rounds_for("Stream", 0, 2).played(torch.zeros(2, 2).long())
+    dropout, module = lambda: Dropout(0.5, Randomness([0, 1], "test")), network.probes[1].module.eval()
+    hidden = (
+        nn.Sequential(*list(module)[:3])(rounds.candidates[1, :, 0]) * dropout().kept(2, 1, 8, by_unit=False)[1, :, 0]
+    )
+    expected = module[3](2 * hidden)
+    gradients, _ = network.gradient(Examples(rounds, torch.zeros(2, 2)), LOSSES["squared"], 1.0, dropout())
+    torch.testing.assert_close(network.score(rounds, (), dropout())[0][1], expected)
+    torch.testing.assert_close(
+        [part[1] for part in gradients], torch.autograd.grad(expected.square().sum() / 2, module.parameters())
+    )
+
+
+class Pictures(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.out = nn.EmbeddingBag(9, 2), nn.Linear(6, 3)
+
+    def forward(self, image, ids):
+        return self.out(torch.cat([image.flatten(1), self.words(ids)], 1))
+
+
+def test_a_policy_of_a_module_takes_that_modules_batches(tmp_path):
+    batch, module, settings = (
+        {"image": torch.randn(5, 2, 2), "ids": torch.randint(9, (5, 4))},
+        Pictures(),
+        Algorithm(nu=0),
+    )
+    problem = Problem(3, example={name: values[0] for name, values in batch.items()})
+    agent = build_agent(settings, build_network(settings, problem, [0], own=module), [0])
+    save_policy(tmp_path / "policy.pt", agent, settings, problem, {"tensors": True})
+    with pytest.raises(BanditError, match="network=module"):
+        load_policy(tmp_path / "policy.pt")
+    decisions = load_policy(tmp_path / "policy.pt", network=Pictures()).select(
+        batch | {"image": batch["image"].double()}
+    )
+    assert [one.action for one in decisions] == module(**batch).argmax(1).tolist()
+
+
 def train(*flags):
     main(
         [
@@ -116,6 +160,7 @@ def train(*flags):
     )
 
 
+@pytest.mark.slow
 def test_a_table_is_learned_and_its_policy_decides_on_raw_rows(exported, tmp_path):
     random = np.random.default_rng(0)
     table = pd.DataFrame({"size": random.normal(size=250), "colour": random.choice(["red", "blue"], 250)})
@@ -139,6 +184,9 @@ def test_a_table_is_learned_and_its_policy_decides_on_raw_rows(exported, tmp_pat
     decisions, chances = policy.select(table), policy.probabilities(table)
     assert np.mean([one.item for one in decisions] == np.where(table.colour == "red", "cherry", "plum")) > 0.95
     assert [one.propensity for one in decisions] == [chances[one.id, one.action] for one in decisions]
+    assert {one.item for one in policy.select(table, ["plum"])} == {"plum"}
+    with pytest.raises(BanditError, match="Did you mean 'plum'"):
+        policy.select(table, ["plums"])
     main(["export", "--policy", "run/policy.pt", "--output", "policy.pt2", "--allow_class_paths"])
     mean, std = exported(tmp_path / "policy.pt2")(policy.rounds(table[:1]).context[0])
     assert [mean[0, decisions[0].action], std[0, decisions[0].action]] == pytest.approx(
@@ -146,6 +194,7 @@ def test_a_table_is_learned_and_its_policy_decides_on_raw_rows(exported, tmp_pat
     )
 
 
+@pytest.mark.slow
 def test_a_logs_policy_decides_on_raw_users_as_it_does_on_the_log(exported, tmp_path):
     random = np.random.default_rng(0)
     users = pd.DataFrame({"age": random.normal(40, 9, 600).round(1), "town": random.choice(["Ayr", "Ely"], 600)})

@@ -1,4 +1,5 @@
 import itertools
+from importlib import import_module
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from lightning_bandits import BanditError, PlugTS
 from lightning_bandits.callbacks import PrecisionBuilder
 
 ROWS = torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -36,9 +38,9 @@ class Endless:
 
 
 def fit(callbacks, loader=None, **options):
-    owner, quiet = Owner(), {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    owner = Owner()
     loader = loader or DataLoader(TensorDataset(ROWS, ROWS[:, :1]), 8, shuffle=True)
-    Trainer(accelerator="cpu", callbacks=callbacks, enable_model_summary=False, **quiet, **options).fit(owner, loader)
+    Trainer(accelerator="cpu", callbacks=callbacks, **QUIET, **options).fit(owner, loader)
     return owner
 
 
@@ -57,6 +59,30 @@ def test_z_holds_every_training_row_once_at_the_final_weights(tmp_path, options)
     variance = 0.05 * (phi @ torch.linalg.inv(torch.eye(6) + phi.T @ phi) * phi).sum(1)
     mean, std = PlugTS.load(tmp_path / "agent.pt", Owner()).posterior(ROWS)
     assert std.allclose(variance.sqrt(), rtol=1e-3) and mean.allclose(trained.eval()(ROWS)[:, 0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("package", ["pytorch_lightning", "lightning.pytorch"])
+def test_either_package_serves_with_its_data_modules_hook_and_item_effects(tmp_path, package):
+    lightning, rows = import_module(package), ROWS.round()
+
+    class Data(lightning.LightningDataModule):
+        def train_dataloader(self):
+            return DataLoader(TensorDataset(rows / 2, rows[:, :1]), 8)
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return [2 * batch[0], batch[1]]
+
+    class Module(lightning.LightningModule):
+        forward, training_step, configure_optimizers = Owner.forward, Owner.training_step, Owner.configure_optimizers
+
+    module = Module()
+    module.net = Owner().net
+    builder = PrecisionBuilder(tmp_path / "agent.pt", lambda module: PlugTS(module.net, item_key=0))
+    lightning.Trainer(accelerator="cpu", max_epochs=2, callbacks=[builder], **QUIET).fit(module, Data())
+    oracle = PlugTS(module.net, item_key=0)
+    oracle.warm_start(rows)
+    torch.testing.assert_close(PlugTS.load(tmp_path / "agent.pt", Owner().net).posterior(rows), oracle.posterior(rows))
 
 
 def test_training_is_as_it_would_have_been(tmp_path):

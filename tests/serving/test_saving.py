@@ -21,7 +21,7 @@ def network(seed):
 def play(agent, steps):
     made = []
     for step in steps:
-        decision = agent.select(torch.randn(4, 3, generator=torch.Generator().manual_seed(step)))
+        decision = agent.select(torch.randn(4, 3, generator=torch.Generator().manual_seed(step)), id=step, items="abcd")
         made.append([decision.id, decision.action, decision.mean, decision.std])
         if step >= 5 and step % 4:  # rewards are late, and a quarter never come
             agent.observe(step - 5, step % 3 == 0)
@@ -34,15 +34,21 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_new_process_goes_on_action_for_action_without_heavy_imports(tmp_path):
     (tmp_path / "story.py").write_text(STORY)
     story, expected, paths = runpy.run_path(str(tmp_path / "story.py")), [], []
     options = {"nu": 0.5, "refit_every": 7, "max_pending": 9, "default_reward": 0, "propensities": False}
-    for kind, own in [(PlugTS, {"window": 60}), (PlugTSP, {"discount": 0.9}), (PlugTSG, {"layers": 3})]:
+    for kind, own in [
+        (PlugTS, {"window": 60}),
+        (PlugTSP, {"discount": 0.9}),
+        (PlugTSG, {"layers": 3}),
+        (PlugTS, {"item_effects": True, "learn_head": True, "discount": 0.99}),
+    ]:
         whole, half = (kind(story["network"](0), **options, **own) for _ in range(2))
         expected.append(story["play"](whole, range(200))[100:])
         story["play"](half, range(100))
-        paths.append(tmp_path / f"{kind.__name__}.pt")
+        paths.append(tmp_path / f"{len(paths)}.pt")
         half.save(paths[-1])
         assert type(PlugTS.load(paths[-1], story["network"](2))) is kind
     result = subprocess.run([sys.executable, "-c", STORY, *paths], capture_output=True, text=True, check=True)
@@ -81,4 +87,4 @@ def test_a_refused_load_leaves_the_model_alone(tmp_path):
     ]:
         with pytest.raises(BanditError, match=message):
             attempt()
-    assert wider.bias.equal(before) and torch.load(path, weights_only=True)["format"] == 1
+    assert wider.bias.equal(before) and torch.load(path, weights_only=True)["format"] == 2

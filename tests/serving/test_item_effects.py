@@ -1,0 +1,214 @@
+"""The correction on top of a frozen model."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from scipy import optimize, special
+from torch import nn
+
+from lightning_bandits import BanditError, PlugTS
+from lightning_bandits.serving import effects
+
+
+class Scorer(nn.Module):
+    def __init__(self, items=30, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.out, self.bias = nn.Linear(3, 1).double(), nn.Embedding.from_pretrained(torch.zeros(items, 1).double())
+
+    def forward(self, user, item):
+        return self.out(user) + self.bias(item)
+
+
+def log(count, items=12, seed=0):
+    random = np.random.default_rng(seed)
+    return {
+        "user": torch.tensor(random.normal(size=(count, 3))),
+        "item": torch.tensor(random.integers(items, size=count)),
+    }
+
+
+def catalogue(count):
+    return {"user": torch.zeros(count, 3).double(), "item": torch.arange(count)}
+
+
+def outputs(model, rows):
+    return model(**rows).detach().numpy()[:, 0]
+
+
+def design(rows, places, head):
+    """Columns for 14 items, the bias, places 2 and 3, and perhaps the last layer's inputs."""
+    columns = [np.eye(14)[rows["item"]], np.ones((len(places), 1)), np.eye(3)[places - 1][:, 1:]]
+    return np.hstack(columns + [rows["user"].numpy()] * head)
+
+
+@pytest.mark.parametrize("head", [False, True])
+def test_it_is_the_direct_bayesian_solve(head):
+    model, rows, random = Scorer(), log(300), np.random.default_rng(1)
+    places = random.integers(1, 4, 300)
+    errors = 5 + random.normal(size=12)[rows["item"]] - places + rows["user"].numpy()[:, 0] + random.normal(size=300)
+    agent = PlugTS(model, item_key="item", loss="squared", nu=1.0, learn_head=head)
+    agent.learn(rows, outputs(model, rows) + errors, positions=places)
+    found = agent._learner.effects
+    x, prior = design(rows, places, head), [found.spread] * 14 + [1e4, 1, 1] + [found.feature_spread] * 3 * head
+    precision = x.T @ x + np.diag(1 / np.array(prior))
+    weights = np.linalg.solve(precision, x.T @ errors)
+    noise = errors @ (errors - x @ weights) / 300
+    asked = log(40, items=14, seed=2)
+    phi, own = design(asked, np.ones(40, int), head), np.r_[:14, 17 : len(prior)]
+    variance = noise * (phi[:, own] @ np.linalg.inv(precision[np.ix_(own, own)]) * phi[:, own]).sum(1)
+    mean, std = agent.posterior(asked)
+    assert mean.numpy() == pytest.approx(outputs(model, asked) + phi @ weights, abs=1e-9)
+    assert std.numpy() == pytest.approx(np.sqrt(variance), abs=1e-9)
+
+
+def test_under_the_logistic_loss_it_is_close_to_the_laplace_approximation():
+    model, rows, random = Scorer(), log(4000), np.random.default_rng(1)
+    z, x = outputs(model, rows), design(rows, np.ones(4000, int), False)
+    clicks = random.random(4000) < special.expit(z - 1 + random.normal(size=12)[rows["item"]])
+    agent = PlugTS(model, item_key="item", nu=1.0)
+    agent.learn(rows, clicks)
+    prior = np.array([agent._learner.effects.spread] * 14 + [1] * 3)
+    weights = optimize.root(lambda w: x.T @ (special.expit(z + x @ w) - clicks) + w / prior, np.zeros(17)).x
+    chances = special.expit(z + x @ weights)
+    deviations = ((x.T @ (chances * (1 - chances)) + 1 / prior) ** -0.5)[:14]
+    mean, std = (part.numpy() for part in agent.posterior(catalogue(14)))
+    misses = abs(mean - outputs(model, catalogue(14)) - weights[:14] - weights[14]) / deviations
+    assert misses.max() < 1 and misses.mean() < 0.25  # early rewards stay linearised at early scores
+    assert std == pytest.approx(deviations, rel=0.3) and np.median(abs(std / deviations - 1)) < 0.05
+
+
+@pytest.mark.parametrize("spread", [0.1, 1.0])
+@pytest.mark.parametrize("chunk", [2**15, 500])
+def test_the_prior_is_estimated_whatever_the_model_was_trained_on(spread, chunk, monkeypatch):
+    monkeypatch.setattr(effects, "_VALUES_AT_ONCE", chunk)
+    model, rows, random = Scorer(2000), log(8000, items=200), np.random.default_rng(1)
+    agent, past = PlugTS(model, item_key="item", loss="squared", nu=1.0), log(5000, 1000)
+    past["item"] += 1000
+    agent.warm_start(past)
+    agent.learn(
+        rows, outputs(model, rows) + spread * random.normal(size=200)[rows["item"]] + random.normal(0, 0.5, 8000)
+    )
+    assert agent.posterior(catalogue(201))[1][200] == pytest.approx(spread, rel=0.2)
+
+
+@pytest.mark.parametrize("rewards", [None, [0, 1] * 500])
+def test_a_new_item_is_far_less_certain_than_a_well_known_one(rewards):
+    model = Scorer()
+    before, agent = copy.deepcopy(model.state_dict()), PlugTS(model, item_key="item")
+    agent.warm_start(log(1000, items=2), rewards)
+    for _ in range(2):
+        std = agent.posterior(catalogue(3))[1]
+        assert std[2] > 3 * std[:2].max()
+        agent.rebuild()
+    for _ in range(40):
+        agent.observe(agent.select(catalogue(3)).id, 1)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"item_key": "item"},
+        {"item_key": "item", "learn_head": True, "discount": 0.99},
+        {"item_key": "item", "window": 35},
+        {"refit_every": 8, "refit_rate": 0.01, "window": 35},
+    ],
+)
+def test_a_batch_teaches_what_its_rewards_do_one_by_one(options):
+    rows, clicks = log(120), np.arange(120) % 3 == 0
+    whole, single = PlugTS(Scorer(), **options), PlugTS(Scorer(), propensities=False, **options)
+    whole.learn(rows, clicks)
+    for number, click in enumerate(clicks):
+        single.observe(single.select({name: values[[number]] for name, values in rows.items()}).id, click)
+    torch.testing.assert_close(whole.posterior(log(9, seed=3)), single.posterior(log(9, seed=3)))
+
+
+def test_ids_may_be_an_input_a_column_or_names():
+    class Columns(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Scorer()
+
+        def forward(self, rows):
+            return self.inner(rows[:, :3], rows[:, 3].long())
+
+    def joined(rows):
+        return torch.cat([rows["user"], rows["item"][:, None]], 1)
+
+    rows, asked, clicks = log(60), catalogue(14), np.arange(60) % 2
+    key, column, names = (
+        PlugTS(Scorer(), item_key="item"),
+        PlugTS(Columns(), item_key=3),
+        PlugTS(Scorer(), item_effects=True),
+    )
+    key.learn(rows, clicks)
+    column.learn(joined(rows), clicks)
+    names.learn(rows, clicks, items=[f"n{item}" for item in rows["item"]])
+    torch.testing.assert_close(column.posterior(joined(asked)), key.posterior(asked))
+    torch.testing.assert_close(names.posterior(asked, items=[f"n{n}" for n in range(14)]), key.posterior(asked))
+    decision = key.select({"user": asked["user"], "item": asked["item"] + 5})
+    assert decision.item == str(decision.action + 5)
+    with pytest.raises(BanditError, match="Did you mean 'item'"):
+        PlugTS(Scorer(), item_key="items").select(asked)
+
+
+def test_rewards_on_any_scale_give_the_same_choices():
+    model, rows, made = Scorer(), log(200), []
+    nn.init.zeros_(model.out.weight)
+    nn.init.zeros_(model.out.bias)
+    rewards = np.random.default_rng(0).normal(rows["item"] / 20)
+    for scale in (1e-3, 1e5):
+        agent = PlugTS(model, item_key="item", loss="squared")
+        agent.learn(rows, scale * rewards)
+        made.append([agent.select(catalogue(14)).action for _ in range(30)])
+    assert made[0] == made[1] and len(set(made[0])) > 1
+
+
+@pytest.mark.parametrize("options", [{"discount": 0.5}, {"discount": 0.99}, {"window": 90}])
+def test_forgetting_follows_a_change(options):
+    agent, rows = PlugTS(Scorer(), item_key="item", **options), log(300, items=2)
+    agent.learn(rows, rows["item"] == 0)
+    agent.learn(half := log(150, items=2), half["item"] == 1)
+    assert agent.select(catalogue(2), explore=False).action == 1
+
+
+@pytest.mark.parametrize("how", ["assign", "load", "in place"])
+def test_a_retrained_model_takes_over_what_it_has_learned(tmp_path, how):
+    old, rows, random = Scorer(12), log(3000), np.random.default_rng(1)
+    truth = Scorer(12 if how == "in place" else 20)
+    truth.bias.weight[:12, 0] = torch.tensor(random.normal(size=12))
+    agent = PlugTS(old, item_key="item", loss="squared", max_history=2000)
+    agent.learn(rows, outputs(truth, rows) + random.normal(0, 0.3, 3000))
+    waiting, (_, before) = agent.select(catalogue(12)), agent.posterior(catalogue(12))
+    weights = copy.deepcopy(truth.state_dict())
+    if how == "assign":
+        agent.model = truth
+    elif how == "load":
+        agent.save(tmp_path / "agent.pt")
+        agent = PlugTS.load(tmp_path / "agent.pt", truth, weights=False)
+    else:
+        old.load_state_dict(weights)
+        agent.rebuild()
+    asked = catalogue(len(truth.bias.weight))
+    mean, std = agent.posterior(asked)
+    assert mean.numpy() == pytest.approx(outputs(truth, asked), abs=0.06)  # not counted twice
+    assert std[:12].allclose(before, rtol=0.1) and (std[12:] > 10 * before.max()).all()
+    assert agent.observe(waiting.id, 1)
+    torch.testing.assert_close(agent.model.state_dict(), weights)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "suffix"), [({"item_key": "item", "learn_head": True}, ".onnx"), ({"item_effects": True}, ".pt2")]
+)
+def test_an_export_has_the_effects(model, offer, exported, tmp_path, options, suffix):
+    agent, path, rows = PlugTS(model, **options), tmp_path / f"agent{suffix}", offer(1, 20)
+    names = [f"n{item}" for item in rows["item"]]
+    agent.learn({name: values[:11] for name, values in rows.items()}, [0, 1] * 5 + [1], items=names[:11])
+    agent.export(path)
+    numbers = torch.tensor([agent.items.index(name) if name in agent.items else -1 for name in names])
+    more = {} if "item_key" in options else {"item_number": numbers}
+    torch.testing.assert_close(exported(path)(rows | more), agent.posterior(rows, items=names))
