@@ -5,9 +5,11 @@ import sys
 from lightning_bandits.cli.flags import parse
 from lightning_bandits.errors import BanditError
 from lightning_bandits.experiments.comparison_settings import CompareSettings
+from lightning_bandits.io.slurm import requeuing
 from lightning_bandits.io.text import for_terminal
 
 
+@requeuing()
 def main(argv: list[str]) -> None:
     settings = parse(CompareSettings, argv, "lightning-bandits compare")
     from lightning_bandits.experiments.comparison import Stopped, compare
@@ -16,7 +18,9 @@ def main(argv: list[str]) -> None:
     try:
         finished = compare(settings)
     except Stopped as stop:
-        print("Stopped. Run the same command again to go on.", file=sys.stderr)
+        print(
+            f"Stopped. Run the same command again{' without --force' * bool(settings.force)} to go on.", file=sys.stderr
+        )
         sys.exit(128 + stop.args[0])
     if finished is None:
         return

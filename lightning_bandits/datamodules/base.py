@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from pytorch_lightning import LightningDataModule
 
+from lightning_bandits.config.lightning_packages import OneLightning
 from lightning_bandits.core.contracts import Environment
 from lightning_bandits.core.types import Examples, Rounds, Selection
 
@@ -55,7 +56,7 @@ class RoundStream:
         self.start = self._reached = state["start"]
 
 
-class BanditDataModule(LightningDataModule, ABC):
+class BanditDataModule(OneLightning, LightningDataModule, ABC):
     """Streams rounds to a `BanditModule`. A subclass builds the environment.
 
     Args:

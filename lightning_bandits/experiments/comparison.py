@@ -6,12 +6,8 @@ import logging
 import shutil
 import time
 from contextlib import suppress
-from datetime import timedelta
 from functools import cache
 from pathlib import Path
-
-from lightning_fabric import Fabric
-from lightning_fabric.strategies import DDPStrategy
 
 from lightning_bandits.config.files import Tree, merge
 from lightning_bandits.datamodules import BanditDataModule
@@ -22,11 +18,12 @@ from lightning_bandits.experiments.data import load_data
 from lightning_bandits.experiments.own_code import class_digest, library_digest, traceback_to_show
 from lightning_bandits.experiments.reports import run_folder
 from lightning_bandits.experiments.reports.comparison import CellResult, write_comparison
+from lightning_bandits.experiments.reports.wandb_comparison import log_comparison
 from lightning_bandits.experiments.resuming import data_identity
 from lightning_bandits.experiments.run import run
 from lightning_bandits.experiments.settings import RunSettings
 from lightning_bandits.experiments.tracking import resolve_mode
-from lightning_bandits.experiments.trainer import count_ranks, quiet_lightning, trainer_options
+from lightning_bandits.experiments.trainer import launch_cells
 from lightning_bandits.experiments.tuning import Trial, best_point, data_changes, try_point
 from lightning_bandits.io.files import write_json
 from lightning_bandits.io.text import for_terminal
@@ -44,8 +41,9 @@ def compare(settings: CompareSettings) -> tuple[Path, list[CellResult]] | None:
     cells = plan_cells(settings)
     folder = settings.output_dir or Path("runs", slug(settings.name))
     write_json(folder / ".lightning-bandits", {})  # finds an unwritable folder now
-    fabric, trainer = _launch(settings)
-    runner = _CellRunner(settings, folder / "cells", trainer, resolve_mode(cells[0].settings().wandb.mode))
+    fabric, trainer = launch_cells(RunSettings.read({"trainer": settings.trainer}).trainer)
+    wandb_mode = resolve_mode(cells[0].settings().wandb.mode)
+    runner = _CellRunner(settings, folder / "cells", trainer, wandb_mode)
     rank, ranks = (fabric.global_rank, fabric.world_size) if fabric else (0, 1)
     runner.read_code(cells)
     finished = [runner.attempt(cell) for cell in cells[rank::ranks]]
@@ -56,22 +54,8 @@ def compare(settings: CompareSettings) -> tuple[Path, list[CellResult]] | None:
     if rank:
         return None
     write_comparison(folder, settings, finished)
+    log_comparison(folder, settings, finished, wandb_mode)
     return folder, finished
-
-
-def _launch(settings: CompareSettings) -> tuple[Fabric | None, Tree]:
-    """Start the other ranks, if any. Each plays whole cells, with the Trainer options that are returned."""
-    given = RunSettings.read({"trainer": settings.trainer}).trainer
-    options = trainer_options(given)
-    if count_ranks(options) == 1:
-        return None, given | {"enable_progress_bar": False}
-    quiet_lightning()
-    # The first rank to finish waits for the slowest one's cells, however long they take.
-    strategy = DDPStrategy(process_group_backend="gloo", timeout=timedelta(days=30))
-    fabric = Fabric(strategy=strategy, **{key: options[key] for key in ("accelerator", "devices", "num_nodes")})
-    fabric.launch()
-    devices = [fabric.device.index] if fabric.device.type == "cuda" else 1
-    return fabric, given | {"enable_progress_bar": False, "devices": devices, "num_nodes": 1}
 
 
 class _CellRunner:
@@ -82,10 +66,10 @@ class _CellRunner:
             self.common["threads"] = 1
         self._loaded: dict[str, BanditDataModule] = {}
         self._dataset = ""
-        self._class_digest = cache(class_digest)  # a file may be edited while its earlier import is still playing
+        self._class_digest = cache(class_digest)
 
     def read_code(self, cells: list[Cell]) -> None:
-        """Before anything plays, since a class's own variables may change as it does."""
+        """Import every class before anything plays, so that an edit during the comparison is in none of its cells."""
         for cell in cells:
             with suppress(Exception):  # the cell fails with it in its turn
                 self._code(cell.settings())
@@ -105,9 +89,8 @@ class _CellRunner:
             self._dataset, self._loaded = cell.dataset, {}
         is_tuned = self.tuning.grid or self.tuning.grids
         for_tuning, for_report = data_changes(cell, self.tuning, self._load) if is_tuned else ({}, {})
-        point, sweeps = (
-            best_point(cell, self._try(cell, merge(for_tuning, self.common))) if cell.candidates else ({}, {})
-        )
+        trials = self._try(cell, merge(for_tuning, self.common))
+        point, sweeps = best_point(cell, trials) if trials else ({}, {})
         settings = cell.settings(point, merge(for_report, self.common))
         folder = self.folder / f"{cell.slug}--{self._digest(settings)}"
         if self.forces(cell.algorithm) and folder.exists():
@@ -118,7 +101,7 @@ class _CellRunner:
             checkpoint = folder / run_folder.CHECKPOINT
             settings = settings.model_copy(update={"ckpt_path": checkpoint if checkpoint.exists() else None})
             data = self._load(settings)
-            outcome = run(settings, data, folder, final_checkpoint=False)
+            outcome = run(settings, data, folder, final_checkpoint=False, dataset=cell.dataset)
             assert outcome is not None
             if outcome.signal:
                 raise Stopped(outcome.signal)
@@ -127,7 +110,7 @@ class _CellRunner:
                 raise BanditError(f"A callback or a time limit ended it at round {outcome.summary['rounds']:,}.")
             _log.info(for_terminal(" ".join(run_folder.describe(outcome.summary).split())))
         tuned = {key: str(value) for key, value in point.items()}
-        return CellResult(cell.dataset, cell.algorithm, folder, tuned, sweeps=sweeps)
+        return CellResult(cell.dataset, cell.algorithm, folder, tuned, trials=trials, sweeps=sweeps)
 
     def _try(self, cell: Cell, changes: Tree) -> list[Trial]:
         """A trial for each candidate. Each is written down at once, so a restart repeats none."""

@@ -1,6 +1,7 @@
 """The code behind a result: a digest that changes when it does, and the user's part of a traceback."""
 
 import ast
+import dis
 import hashlib
 import inspect
 import site
@@ -44,7 +45,7 @@ def class_digest(path: str) -> str:
     if _is_own(kind):
         sources: dict[str, str] = {}
         _add_sources(kind.__module__, sources)
-        parts = [*sorted(sources.values()), *_loaded(kind, set())]
+        parts = [*sorted(sources.values()), *_loaded(kind)]
     else:
         names = metadata.packages_distributions().get(package, [])
         parts = [metadata.distribution(name).read_text("RECORD") or metadata.version(name) for name in names]
@@ -112,22 +113,31 @@ def _own_specs(name: str) -> Iterator[ModuleSpec]:
         spec = PathFinder.find_spec(f"{spec.name}.{rest.pop(0)}", list(spec.submodule_search_locations))
 
 
-def _loaded(thing: object, seen: set[int]) -> Iterator[object]:
-    """The bytecode and plain values that the user's class or function is made of, and that it refers to."""
+def _loaded(kind: type) -> list[tuple[str, object]]:
+    """The bytecode and plain values that the class is made of and refers to, but for variables that it assigns."""
+    found = list(_parts("", kind, set()))
+    steps = [step for _, part in found if isinstance(part, CodeType) for step in dis.get_instructions(part)]
+    assigned = {step.argval for step in steps if step.opname in ("STORE_ATTR", "STORE_GLOBAL")} | {"__firstlineno__"}
+    return [
+        (name, (part.co_code, part.co_names) if isinstance(part, CodeType) else part)
+        for name, part in found
+        if name not in assigned
+    ]
+
+
+def _parts(name: str, thing: object, seen: set[int]) -> Iterator[tuple[str, object]]:
     thing = thing.fget if isinstance(thing, property) else getattr(thing, "__wrapped__", thing)
-    if isinstance(thing, int | float | str):
-        yield thing
-    elif isinstance(thing, tuple):
-        for part in thing:
-            yield from _loaded(part, seen)
-    elif isinstance(thing, CodeType):
-        yield thing.co_code, thing.co_names
-        yield from _loaded(thing.co_consts, seen)
+    if isinstance(thing, int | float | str | CodeType):
+        yield name, thing
+    inner: list[tuple[str, object]] = []
+    if isinstance(thing, tuple | CodeType):
+        inner = [(name, part) for part in (thing.co_consts if isinstance(thing, CodeType) else thing)]
     elif (inspect.isclass(thing) or inspect.isfunction(thing)) and _is_own(thing) and id(thing) not in seen:
         seen.add(id(thing))
         if inspect.isclass(thing):
-            parts = [*thing.__bases__, *(part for name, part in vars(thing).items() if name != "__firstlineno__")]
+            inner = [("", thing.__bases__), *vars(thing).items()]
         else:
-            used = map(thing.__globals__.get, thing.__code__.co_names)
-            parts = [thing.__code__, thing.__defaults__, *(thing.__kwdefaults__ or {}).values(), *used]
-        yield from _loaded(tuple(parts), seen)
+            inner = [("", (thing.__code__, thing.__defaults__, *(thing.__kwdefaults__ or {}).values()))]
+            inner += [(used, thing.__globals__.get(used)) for used in thing.__code__.co_names]
+    for pair in inner:
+        yield from _parts(*pair, seen)

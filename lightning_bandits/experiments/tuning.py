@@ -8,6 +8,7 @@ from typing import Any
 from lightning_bandits.config.files import Tree, merge
 from lightning_bandits.datamodules import BanditDataModule, ReplayDataModule, TableDataModule
 from lightning_bandits.errors import BanditError
+from lightning_bandits.experiments.accelerator import fitted
 from lightning_bandits.experiments.comparison_settings import Cell, TuningSettings
 from lightning_bandits.experiments.own_code import traceback_to_show
 from lightning_bandits.experiments.reports.sensitivity import Sweep
@@ -44,7 +45,8 @@ def try_point(settings: RunSettings, load: Loader, record: Trial | None = None) 
 
     `record` is given each seed's total and a digest of the rewards, or the error.
     """
-    trainer, data = build_trainer(trainer_options(settings.trainer)), load(settings)
+    data = load(settings)
+    trainer = build_trainer(fitted(trainer_options(settings.trainer), settings, data))
     module, record = prepare(settings, data, trainer), {} if record is None else record
     try:
         fit(trainer, module, data)

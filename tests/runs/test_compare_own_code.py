@@ -89,6 +89,8 @@ def test_a_notebooks_class_is_known_by_its_bytecode_and_its_globals(monkeypatch)
     source = "WIDTH = 1\nclass Mine:\n    def scores(self):\n        return WIDTH + 2"
     assert defined(source) == defined(source)
     assert len({defined(text) for text in (source, source.replace("1", "3"), source.replace("+", "-"))}) == 3
+    counting = "class Mine:\n    calls = 0\n    def scores(self):\n        Mine.calls += 1"
+    assert defined(counting) == defined(f"{counting}\nMine().scores()")
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from lightning_bandits.experiments.comparison_settings import CompareSettings, slug
 from lightning_bandits.experiments.reports import latex, markdown
@@ -30,6 +31,8 @@ class CellResult:
     folder: Path | None = None
     tuned: dict[str, str] = field(default_factory=dict)
     error: str | None = None
+    trials: list[dict[str, Any]] = field(default_factory=list)
+    """Each point of the grid, with its cost and seconds."""
     sweeps: dict[str, Sweep] = field(default_factory=dict)
     """For each tuned setting, the trials in which the others had their chosen values."""
 
