@@ -1,6 +1,7 @@
 """`lightning` and `pytorch_lightning` are two copies of one library, and neither takes the other's classes."""
 
 import inspect
+import sys
 
 from lightning_bandits.errors import BanditError
 
@@ -17,7 +18,8 @@ class OneLightning:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        asking = getattr(inspect.currentframe(), "f_back", None)
+        # Lightning reads it at every hook, so it must cost next to nothing where the other package is not loaded.
+        asking = _OTHER in sys.modules and getattr(inspect.currentframe(), "f_back", None)
         if asking and _package(asking.f_globals.get("__name__", "")) == _OTHER:
             name = type(self).__name__
             raise BanditError(f"{name} is built on pytorch_lightning, but was given to lightning.pytorch. {_MEND}")

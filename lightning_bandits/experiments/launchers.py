@@ -1,6 +1,7 @@
 """Who starts a run's processes: Lightning itself, or a launcher whose numbers then settle devices and nodes."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -50,6 +51,7 @@ class Launch:
 
 def find_launch() -> Launch | None:
     """In Lightning's own order: torchrun may run inside a SLURM job."""
+    _drop_srun_advice()
     if TorchElasticEnvironment.detect():
         return Launch("torchrun", TorchElasticEnvironment(), int(os.environ["GROUP_WORLD_SIZE"]))
     if SLURMEnvironment.detect() and not slurm.is_batch_script():
@@ -70,7 +72,13 @@ def hiding_slurm() -> AbstractContextManager[None]:
 
     A job's name is the switch that Lightning documents for not being detected.
     """
+    _drop_srun_advice()
     return _variable("SLURM_JOB_NAME", "interactive")
+
+
+def _drop_srun_advice() -> None:
+    """Lightning gives it wherever srun is installed, and under `hiding_slurm` even to srun's own tasks."""
+    warnings.filterwarnings("ignore", "The `srun` command is available")
 
 
 @contextmanager

@@ -176,7 +176,7 @@ def test_one_slurm_task_starts_the_devices_that_it_is_asked_for(cli, start, job)
     command = f"{TABLE} --rounds 200"
     cli(f"{command} --output_dir alone")
     job |= {"SLURM_NTASKS": "1", "SLURM_NNODES": "1", "SLURM_STEP_ID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0"}
-    finish(start(f"{command} --trainer.devices 2 --output_dir run", **job))
+    assert "srun" not in finish(start(f"{command} --trainer.devices 2 --output_dir run", **job))
     assert torch.load(LAST)["run"]["is_divided"]
     assert_same_run("run", "alone")
 
