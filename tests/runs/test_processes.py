@@ -181,7 +181,7 @@ def test_one_slurm_task_starts_the_devices_that_it_is_asked_for(cli, start, job)
     assert_same_run("run", "alone")
 
 
-@pytest.mark.parametrize("launcher", ["lightning"])
+@pytest.mark.parametrize("launcher", ["lightning", "srun"])
 def test_two_ranks_divide_a_comparison(cli, start, job, launcher):
     """Loggers of Lightning's are silent above rank 0, but each rank's cells are runs of its own."""
     command = "compare --algorithms '{A: plugts, B: greedy, C: lints}' --datasets.iris.data.name iris"

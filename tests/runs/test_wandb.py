@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 import wandb
 import yaml
@@ -160,6 +161,26 @@ def test_online_a_run_that_goes_on_in_its_folder_continues_its_wandb_run(cli, mo
     first, resumed, branch = started
     assert [run.asked.mode for run in started] == ["online"] * 3
     assert (resumed.id, resumed.asked.resume) == (first.id, "allow") and branch.id != first.id
+
+
+@pytest.mark.slow
+def test_a_comparison_logs_its_table_plots_and_trials(cli, started):
+    wheels = "{Near: {data: {name: wheel, delta: 0.5}}, '007': {data: {name: wheel}}}"
+    grids = "{A: {nu: [1e-3, 1]}, B: {refit.optimizer: [adam, sgd]}}"
+    cli(
+        f"compare --algorithms '{{A: plugts, B: greedy}}' --datasets \"{wheels}\" --rounds 20 --seeds 2",
+        *("--tuning.grids", grids, "--tuning.rounds", 10, "--tuning.seeds", 1, "--output_dir", "out"),
+    )
+    assert [run.config["dataset"] for run in started[:-1]] == ["Near", "Near", "007", "007"]
+    (media,) = Path("out").glob("wandb/offline-run-*/files/media")
+    files = (json.loads(path.read_text()) for name in ("table", "tuning") for path in media.rglob(f"{name}_*.json"))
+    table, trials = (pd.DataFrame(file["data"], columns=file["columns"]) for file in files)
+    assert table["mean"].tolist() == pd.read_csv("out/table.csv")["mean"].tolist()
+    assert table.dataset.tolist() == ["Near", "Near", "007", "007"]
+    assert len(trials) == 8 and trials.nu.dropna().tolist() == [1e-3, 1] * 2
+    assert trials.chosen.equals(trials.cost == trials.groupby(["dataset", "algorithm"]).cost.transform("min"))
+    assert not trials.chosen.all()
+    assert len(list(media.rglob("*.png"))) == len([*Path("out").glob("*.png"), *Path("out").glob("figures/*.png")]) > 0
 
 
 def test_the_sweep_makes_a_valid_command_over_the_papers_grid():

@@ -23,7 +23,7 @@ def log_comparison(folder: Path, settings: CompareSettings, results: Sequence[Ce
     with tracker.surviving():
         table = pd.read_csv(folder / CSV, converters=dict.fromkeys(_TEXT_COLUMNS, str))
         tracker.log_table("comparison/table", dataframe=table)
-        if plots := sorted(folder.glob("*.png")):
+        if plots := [*sorted(folder.glob("figures/*.png")), *sorted(folder.glob("*.png"))]:
             tracker.log_image("comparison/plots", [str(plot) for plot in plots], caption=[plot.stem for plot in plots])
         if trials := [row for result in results for row in _trials(result)]:
             tracker.log_table("comparison/tuning", dataframe=_uniform(pd.DataFrame(trials)))
@@ -35,9 +35,9 @@ def _trials(result: CellResult) -> list[dict[str, Any]]:
     return [
         {"dataset": result.dataset, "algorithm": result.algorithm}
         | {"cost": trial["cost"], "seconds": trial["seconds"]}
-        | {"chosen": {key: str(value) for key, value in trial["point"].items()} == result.tuned}
+        | {"chosen": all(str(trial["point"][key]) == value for key, value in result.tuned.items())}
         | trial["point"]
-        for trial in getattr(result, "trials", ())
+        for trial in result.trials
     ]
 
 
