@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     )
     from lightning_bandits.module import BanditModule
     from lightning_bandits.serving.decision import Decision
+    from lightning_bandits.serving.errors import StoreError
+    from lightning_bandits.serving.ledger import Stats
     from lightning_bandits.serving.plugts import PlugTS, PlugTSG, PlugTSP
     from lightning_bandits.serving.policy import load_policy
 
@@ -37,6 +39,8 @@ __all__ = [
     "PosteriorCallback",
     "ReplayDataModule",
     "SphereDataModule",
+    "Stats",
+    "StoreError",
     "TableDataModule",
     "WheelDataModule",
     "load_policy",
@@ -54,6 +58,8 @@ _HOMES = {
     "SphereDataModule": "datamodules",
     "TableDataModule": "datamodules",
     "WheelDataModule": "datamodules",
+    "Stats": "serving.ledger",
+    "StoreError": "serving.errors",
     "Decision": "serving.decision",
     "PlugTS": "serving.plugts",
     "PlugTSG": "serving.plugts",

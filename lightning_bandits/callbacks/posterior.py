@@ -4,13 +4,14 @@ from typing import Any
 
 from pytorch_lightning import Callback, Trainer
 
+from lightning_bandits.config.lightning_packages import OneLightning
 from lightning_bandits.core.agent import Agent
 from lightning_bandits.core.posterior import Posterior
 from lightning_bandits.datamodules.base import Batch
 from lightning_bandits.errors import BanditError
 
 
-class PosteriorCallback(Callback):
+class PosteriorCallback(OneLightning, Callback):
     """Chooses at the start of each batch, and updates Z_t at its end, at the weights that the refit has left.
 
     Its `state_dict` is Z, in float64, and the random stream of its draws. It runs first wherever it stands in

@@ -9,8 +9,9 @@ from threadpoolctl import threadpool_limits
 
 from lightning_bandits.core.types import Problem
 from lightning_bandits.experiments.settings import RunSettings
+from lightning_bandits.kernels.round import WORK_PER_THREAD
 
-_WEIGHTS_PER_THREAD = 200_000  # with fewer, waking a thread costs more than it saves
+_ROWS_FOR_TORCH = 3  # its threads share single operations, not seeds, and so need a far larger network to pay
 
 
 def count_weights(settings: RunSettings, problem: Problem) -> int:
@@ -34,7 +35,8 @@ def choose_threads(settings: RunSettings, problem: Problem, seeds: int, ranks: i
     cores = min(cores // ranks, psutil.cpu_count(logical=False) or cores)
     if (cap := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
         cores = min(cores, int(cap))
-    return max(1, min(cores, seeds * count_weights(settings, problem) // _WEIGHTS_PER_THREAD))
+    rows = settings.refit.batch_size if settings.refit.batches == "sample" and problem.is_table else _ROWS_FOR_TORCH
+    return max(1, min(cores, 3 * rows * seeds * count_weights(settings, problem) // WORK_PER_THREAD))
 
 
 def use_threads(count: int) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from lightning_bandits.errors import BanditError
+from lightning_bandits.io import recycling
 from lightning_bandits.logs.columns import ColumnFile
 from lightning_bandits.logs.events import Events
 from lightning_bandits.logs.truth import Truth
@@ -121,7 +122,7 @@ def _context(numbers: np.ndarray, flags: np.ndarray, width: int, standard: Stand
     mean, scale = np.zeros(split + 8 * places, numbers.dtype), np.ones(split + 8 * places, numbers.dtype)
     if standard is not None:
         mean[:width], scale[:width] = standard
-    context = np.empty((count, width), numbers.dtype if standard is None else np.float32)
+    context = recycling.empty((count, width), numbers.dtype if standard is None else np.float32)
     context[:, :split] = (numbers - mean[:split]) * (1 / scale[:split])
     bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1)
     table = ((bits - mean[split:].reshape(-1, 1, 8)) * (1 / scale[split:].reshape(-1, 1, 8))).reshape(-1, 8)

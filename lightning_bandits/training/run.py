@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_bandits._moved import formerly
 from lightning_bandits.callbacks.posterior import PosteriorCallback
+from lightning_bandits.config.lightning_packages import OneLightning
 from lightning_bandits.core.agent import Agent
 from lightning_bandits.core.contracts import Refit
 from lightning_bandits.core.history import History
@@ -30,7 +31,7 @@ from lightning_bandits.training.scoreboard import Scoreboard, Stretch
 
 
 @formerly(number_type="dtype")
-class RunModule(LightningModule):
+class RunModule(OneLightning, LightningModule):
     """`BanditModule` without its rounds.
 
     Lightning's keys of a checkpoint hold the state of rank 0. Beside them `agent` holds every seed's, in the same

@@ -46,7 +46,10 @@ def mean_of_passes(
                 weight, bias, mask = model.weights[layer], model.biases[layer], kept[turn * depth + layer - 1]
                 outputs, inputs = weight.shape
                 for unit in range(inputs):
-                    _drop(tile[at + unit], mask[unit, start : start + count])
+                    if count == LANES:  # a length that the compiler knows
+                        _drop(tile[at + unit], mask[unit, start:], LANES)
+                    else:
+                        _drop(tile[at + unit], mask[unit, start:], count)
                     store(tile, at + unit, gain * if_above(0, load(tile, at + unit), 0, load(tile, at + unit)))
                 for unit in range(outputs):
                     value = spread(bias[unit])
@@ -60,6 +63,6 @@ def mean_of_passes(
 
 
 @part
-def _drop(values: np.ndarray, kept: np.ndarray) -> None:
-    for lane in range(len(kept)):
+def _drop(values: np.ndarray, kept: np.ndarray, count: int) -> None:
+    for lane in range(count):
         values[lane] *= values.dtype.type(kept[lane])
