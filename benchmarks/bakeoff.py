@@ -19,8 +19,13 @@ from lightning_bandits.tables.labelled import LabelledTable, read_labelled
 from lightning_bandits.training.results import spread
 
 VOWPAL, TUNING_SEED = "Vowpal Wabbit", 1000
-RULES = ["--epsilon 0.02", "--cover 3 --nounif --psi 0.01", "--bag 4 --greedify"]
-SETTINGS = list(product([f"{rule} -l {rate}" for rule in RULES for rate in (0.1, 0.5, 2)], ["raw", "standardised"]))
+RULES = [
+    "--epsilon 0.02",
+    "--cover 3 --nounif --psi 0.01",
+    "--squarecb --gamma_scale 100",
+    "--squarecb --gamma_scale 1000",
+]
+SETTINGS = list(product([f"{rule} -l {rate}" for rule in RULES for rate in (0.1, 0.5, 2, 8)], ["raw", "standardised"]))
 
 Regrets = dict[str, dict[str, list[float]]]
 """Each seed's, by data set and algorithm."""

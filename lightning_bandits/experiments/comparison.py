@@ -61,7 +61,8 @@ def compare(settings: CompareSettings) -> tuple[Path, list[CellResult]] | None:
 class _CellRunner:
     def __init__(self, comparison: CompareSettings, folder: Path, trainer: Tree, wandb_mode: str) -> None:
         self.tuning, self.forces, self.folder = comparison.tuning, comparison.forces, folder
-        self.common: Tree = {"trainer": trainer, "wandb": {"mode": wandb_mode}}
+        # A cell's config.yaml must not say online, which would override `wandb offline` when it is run again.
+        self.common: Tree = {"trainer": trainer, "wandb": {} if wandb_mode == "online" else {"mode": wandb_mode}}
         if trainer.get("devices"):
             self.common["threads"] = 1
         self._loaded: dict[str, BanditDataModule] = {}

@@ -23,7 +23,7 @@ def read_rewards(path: Path, columns: Sequence[str], format: TableFormat = AUTOM
     """Each of the columns is an arm, which is not on offer where its cell is empty."""
 
     def split(frame: pd.DataFrame, notes: list[str]) -> tuple[pd.DataFrame, pd.DataFrame, TableFormat]:
-        names = [_only_column(frame, name) for name in columns]
+        names = [_only_column(frame, name, columns) for name in columns]
         if len(set(names)) < max(len(names), 2):
             raise BanditError(f"--data.rewards needs two or more different columns, but names {cells.listed(names)}.")
         decimal = format.decimal or table_decimal([column for _, column in frame.items()])
@@ -57,9 +57,9 @@ def _read(path: Path, format: TableFormat, split: _Split, needed: str) -> Reward
         raise BanditError(f"{path}: {error}") from error
 
 
-def _only_column(frame: pd.DataFrame, wanted: str) -> str:
+def _only_column(frame: pd.DataFrame, wanted: str, others: Sequence[str] = ()) -> str:
     name = cells.find_column(frame.columns, wanted)
-    if f"{name}.1" in frame.columns:
+    if f"{name}.1" in frame.columns and f"{name}.1" not in others:  # the reader's name for a second one
         raise BanditError(f"Two columns are called {name!r}, so the rewards could be in either. Rename one.")
     return name
 
@@ -77,4 +77,5 @@ def _read_amounts(column: pd.Series, decimal: str, notes: list[str]) -> np.ndarr
         notes.append(
             f"{column.name!r} is not on offer where it has {cells.listed(words, 5)}. Write 0 if it pays nothing."
         )
-    return amounts
+    # Among features a per cent sign changes nothing, but here 5% must compare with another arm's 0.1.
+    return np.where(column.astype("str").str.contains("%", na=False), amounts / 100, amounts)

@@ -131,5 +131,5 @@ def test_a_baseline_learns_resumes_exactly_and_leaves_a_policy(cli, preset):
     modules = [BanditModule.load_from_checkpoint(run / "checkpoints/last.ckpt") for run in (whole, resumed)]
     torch.testing.assert_close(*(module.agent.acting.tensors() for module in modules), atol=0, rtol=0)
     rows, labels = load_wine(return_X_y=True, as_frame=True)
-    policy = load_policy(whole / "policy.pt", True)
+    policy = load_policy(whole / "policy.pt")
     assert policy.probabilities(rows)[range(178), labels.tolist()].mean() > 0.85

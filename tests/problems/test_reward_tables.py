@@ -73,6 +73,7 @@ def test_bad_arrays(rewards, expected, cause):
     "text",
     [
         "age,eat,pass\n3.5,1250.5,0\n4,,\n2,-35,\n",
+        "age,eat,pass\n3.5,1250.5,0%\n4,,\n2,-3500%,\n",
         "age;Eat;pass\n3,5;1.250,50 €;0\n4;;\n2;-35;\n",
         'age,eat,pass\n3.5,"$1,250.50",$0.00\n4,NA,NA\n2,($35.00),NA\n',
     ],

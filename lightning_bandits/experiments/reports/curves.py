@@ -64,7 +64,7 @@ def plot_panels(path: Path, datasets: Mapping[str, tuple[str, Mapping[str, Curve
     lines: dict[str, Line2D] = {}
     for axes, (_, curves) in zip(panels, datasets.values(), strict=True):
         lines |= _draw(axes, curves, order)
-        axes.locator_params(nbins=4)
+        axes.locator_params(axis="x", nbins=4)
     x = f"{' or '.join(dict.fromkeys(map(_unit, measures)))} ({_over_seeds(curves)})"
     figures.label_panels(figure, lines, x, f"cumulative {' or '.join(measures)}")
     figures.save(figure, path, figures.FORMATS)
