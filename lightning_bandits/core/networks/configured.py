@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,14 +30,14 @@ def configured_network(
 ) -> Network:
     """One module per seed: an object and copies of it, or what a constructor makes of the sizes that it names."""
     options, items = settings.network, problem.item_features
-    own = find_class(str(options.class_path), nn.Module) if own is None else own
-    if isinstance(own, type) and issubclass(own, Network):  # it holds all the seeds itself
+    given: Any = find_class(str(options.class_path), nn.Module) if own is None else own
+    if isinstance(given, type) and issubclass(given, Network):  # it holds all the seeds itself
         known = problem.sizes | {"settings": settings, "problem": problem, "seeds": list(seeds)}
-        return construct(own, _asked(own, known) | options.init_args).to(device, dtype)
-    if isinstance(own, nn.Module):
-        modules = [own, *(copy.deepcopy(own) for _ in seeds[1:])]
+        return construct(given, _asked(given, known) | options.init_args).to(device, dtype)
+    if isinstance(given, nn.Module):
+        modules = [given, *(copy.deepcopy(given) for _ in seeds[1:])]
     else:
-        modules = [_seeded(own, _asked(own, problem.sizes) | options.init_args, seed) for seed in seeds]
+        modules = [_seeded(given, _asked(given, problem.sizes) | options.init_args, seed) for seed in seeds]
     probes = []
     for module in modules:
         if any(map(nn.parameter.is_lazy, module.parameters())):

@@ -24,7 +24,7 @@ _PANELS_IN_A_ROW = 4
 
 
 def line_style(position: int) -> dict[str, Any]:
-    lists = {"color": _COLOURS, "linestyle": _DASHES, "marker": _MARKERS}
+    lists: dict[str, Sequence[Any]] = {"color": _COLOURS, "linestyle": _DASHES, "marker": _MARKERS}
     style = {name: options[position % len(options)] for name, options in lists.items()}
     return style | {"linewidth": 1.4, "markersize": 4.5, "markerfacecolor": "white" if position % 2 else None}
 
