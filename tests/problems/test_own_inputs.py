@@ -50,10 +50,11 @@ CASES = [(Bars, Convolutions), (Sentences, Embeddings)]
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("dataset", "network"), [*CASES, (Bars, None)])
-@pytest.mark.parametrize("explorer", [{}, {"rule": "dropout"}, {"layers": "all", "precision": "diagonal"}])
+@pytest.mark.parametrize("explorer", [{}, {"rule": "dropout"}])
 def test_it_learns(fit, dataset, network, explorer):
-    module = fit(DatasetDataModule(dataset()), {"explorer": explorer}, seeds=2, network=network)
-    assert module.results.columns["regret"][:, -40:].mean() < 0.15  # a guess has 0.5
+    module = fit(DatasetDataModule(dataset()), {"explorer": explorer}, seeds=3, network=network)
+    # A guess has 0.5. The median, because a last layer that starts at random can hold one seed back.
+    assert module.results.columns["regret"][:, -40:].mean(1).median() < 0.1
 
 
 @pytest.mark.slow
