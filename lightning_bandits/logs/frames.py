@@ -26,7 +26,7 @@ Record = dict[str, Any]
 
 _DECISION_START = b'{"format": 1, "id": '
 _MOST_ROWS = 20_000
-_JSON_BYTES = 2**22
+_JSON_BYTES = 2**21
 
 
 def table_frames(path: Path, format: LogFormat, bad_lines: BadLines, notes: list[str]) -> Iterator[pd.DataFrame]:
@@ -86,7 +86,7 @@ def flattened(frame: pd.DataFrame, depth: int = 3, whole: Callable[[str], bool] 
     columns = {}
     for name, column in frame.items():
         if column.dtype != object or whole(name):
-            columns[name] = column
+            columns[name] = _compact(column) if column.dtype == object else column
             continue
         types = set(map(type, values := column.tolist())) - {type(None)}
         if depth and types & {dict, list, np.ndarray}:
@@ -101,6 +101,15 @@ def flattened(frame: pd.DataFrame, depth: int = 3, whole: Callable[[str], bool] 
                 continue
         columns[name] = column.astype(TEXT)
     return pd.DataFrame(columns, index=frame.index)
+
+
+def _compact(column: pd.Series) -> pd.Series:
+    """Lists of ids, as Arrow holds them."""
+    with suppress(pa.ArrowException, OverflowError):
+        lists = pa.array(column.to_numpy())
+        if lists.type in (pa.list_(pa.string()), pa.list_(pa.int64())):
+            return pd.Series(pd.arrays.ArrowExtensionArray(lists), column.index)
+    return column
 
 
 def _fields(cell: Any) -> dict[Any, Any]:

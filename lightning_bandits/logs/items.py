@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic_core import from_json
 
 from lightning_bandits.errors import BanditError
@@ -64,19 +65,20 @@ def _as_text(cell: Any) -> str:
 
 def parse_pools(column: pd.Series, shown: list[str]) -> tuple[Pools, np.ndarray]:
     """The lists of candidates in a column as they are written, and which of them each row has."""
-    pool = np.arange(len(column))
-    if column.dtype != object:
-        pool, column = pd.factorize(column.astype(cells.TEXT).fillna(""))
-    # A lone candidate's id may hold what looks like a separator.
-    lone = set(shown)
-    lists = [
-        cell if isinstance(cell, list | np.ndarray) else [cell] if _as_text(cell) in lone else _split(_as_text(cell))
-        for cell in column.tolist()
-    ]
-    try:
-        pools = Pools.of(lists)
-    except (pa.ArrowException, OverflowError):  # Its members are objects, or of several types.
-        pools = Pools.of([list(map(_as_text, members)) for members in lists])
+    pool, lone = np.arange(len(column)), set(shown)  # A lone candidate's id may hold what looks like a separator.
+    if isinstance(column.dtype, pd.ArrowDtype):
+        pools = Pools.of(pa.chunked_array(pa.array(column)).combine_chunks())
+    elif column.dtype != object and (mark := _one_separator(text := cells.as_arrow(column), lone)):
+        distinct = pa.chunked_array(text).combine_chunks().dictionary_encode()
+        pools, pool = Pools.of(pc.split_pattern(distinct.dictionary, mark)), distinct.indices.to_numpy().astype(int)
+    else:
+        if column.dtype != object:
+            pool, column = pd.factorize(column.astype(cells.TEXT).fillna(""))
+        lists = [cell if isinstance(cell, list | np.ndarray) else _split(_as_text(cell), lone) for cell in column.tolist()]
+        try:
+            pools = Pools.of(lists)
+        except (pa.ArrowException, OverflowError):  # Its members are objects, or of several types.
+            pools = Pools.of([list(map(_as_text, members)) for members in lists])
     return pools.renamed(list(map(_as_text, pools.members))), pool
 
 
@@ -86,17 +88,27 @@ def read_pools(column: pd.Series, shown: pd.Series) -> tuple[list[list[str]], np
     return [[cells.spell(pools.members[code]) for code in codes[codes >= 0]] for codes in pools.codes], pool
 
 
-def _split(text: str) -> list[Any]:
+def _one_separator(text: pa.Array, lone: set[str]) -> str | None:
+    """The separator, if nothing but it stands between any two ids. Arrow then splits them, several times faster."""
+    for mark in "|;, ":
+        plain = pc.match_substring_regex(text, rf"^[^\s|;,\[({{]+([{mark}][^\s|;,]+)*$")
+        if pc.all(plain, skip_nulls=False).as_py() and not any(mark in item for item in lone):
+            return mark
+    return None
+
+
+def _split(text: str, lone: set[str]) -> list[Any]:
     """Ids between bars, semicolons, commas or spaces, or a list as JSON, Python or NumPy prints it."""
+    if text in lone:
+        return [text]
     if (text := text.strip()).startswith(("[", "(", "{")):
         with suppress(ValueError):
             return list(from_json(text if '"' in text else text.replace("'", '"')))
         if quoted := re.findall(r"'([^']*)'|\"([^\"]*)\"", text):
             return [single or double for single, double in quoted]
         text = text[1:-1]
-    separator = "|" if "|" in text else ";" if ";" in text else "," if "," in text else None
-    parts = text.split(separator)
-    return list(filter(None, map(str.strip, parts))) if " " in text or "" in parts else parts
+    separator = next((mark for mark in "|;," if mark in text), None)
+    return list(filter(None, map(str.strip, text.split(separator))))
 
 
 class ItemColumns:
