@@ -74,7 +74,9 @@ def parse_pools(column: pd.Series, shown: list[str]) -> tuple[Pools, np.ndarray]
     else:
         if column.dtype != object:
             pool, column = pd.factorize(column.astype(cells.TEXT).fillna(""))
-        lists = [cell if isinstance(cell, list | np.ndarray) else _split(_as_text(cell), lone) for cell in column.tolist()]
+        lists = [
+            cell if isinstance(cell, list | np.ndarray) else _split(_as_text(cell), lone) for cell in column.tolist()
+        ]
         try:
             pools = Pools.of(lists)
         except (pa.ArrowException, OverflowError):  # Its members are objects, or of several types.

@@ -5,9 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_bandits.errors import BanditError
@@ -21,7 +22,8 @@ _CELL = r'(?m)(?:^|;)[" ]*-?{}[" ]*(?:;|$)'
 _TELLING = r"(\d[\d.]*,\d+|\d+(\.\d{3}){2,}|\d+\.(\d\d?|\d{4,})|(0|\d{4,})\.\d+)"
 
 
-def read_rows(path: Path, format: TableFormat, notes: list[str]) -> Iterator[Row]:
+def read_rows(path: Path, format: TableFormat, notes: list[str], runs: bool = False) -> Iterator[Row]:
+    """With `runs`, most lines before the first quote come many at a time, as Arrow lists in place of a row's cells."""
     skipped = format.skip_rows or 0
     sample = peek_lines(path, skipped + SAMPLE_ROWS, format.encoding)[skipped:]
     declared = re.fullmatch(r'"?sep=([^"])"?', sample[0]) if sample else None
@@ -30,9 +32,20 @@ def read_rows(path: Path, format: TableFormat, notes: list[str]) -> Iterator[Row
     blocks = read_blocks(path, format.encoding, notes=notes)
     if separator == ";" and format.decimal is None:
         blocks = _checking_points(blocks, path)
+    unread = 0
+    for block in blocks:
+        if not runs or separator == " " or b'"' in block.data:
+            blocks, unread = chain([block], blocks), max(0, skipped + 1 - block.first_line)
+            break
+        texts = pc.split_pattern(pa.array([block.data[:-1]], pa.large_string()), "\n").flatten()
+        run = pc.split_pattern(texts[skipped + 1 - block.first_line :], separator)
+        # The table's layout shows in its first lines and its last.
+        cuts = sorted([0, min(len(run), 2 * SAMPLE_ROWS * (block.first_line == 1)), max(0, len(run) - 10), len(run)])
+        yield from ((skipped + 1 + first, run[first:last]) for first, last in pairwise(cuts) if last > first)
+        skipped += len(run)
     lines = chain.from_iterable(block.data.splitlines(keepends=True) for block in blocks)
     # The empty line at the end comes back as an empty row, unless an open quote swallows it.
-    rows = _split(chain(map(bytes.decode, islice(lines, skipped, None)), ["\n"]), separator)
+    rows = _split(chain(map(bytes.decode, islice(lines, unread, None)), ["\n"]), separator)
     start = line = skipped + 1
     cells: list[str] = []
     try:

@@ -4,14 +4,15 @@ import re
 from collections import Counter
 from itertools import pairwise, zip_longest
 from pathlib import Path
+from typing import Any
 
 from lightning_bandits.errors import BanditError
 from lightning_bandits.io import limits
 from lightning_bandits.tables.cells import MISSING
 from lightning_bandits.tables.format import TableFormat
 
-Row = tuple[int, list[str]]
-"""A line number and that line's cells."""
+Row = tuple[int, Any]
+"""A line number and the list of that line's cells; or an Arrow array of such lists, for the lines from there on."""
 
 SAMPLE_ROWS = 200
 UNNAMED = "Unnamed: "

@@ -73,7 +73,7 @@ def read_chunks(
             raise BanditError(f"{path} is {kind}. Save the table as CSV, gzipped CSV, Parquet or .xlsx.")
     if (whole := learning_formats.read(path, format, notes)) is not None:
         return iter([whole])
-    return _text_chunks(delimited.read_rows(path, format, notes), format, path, on_ragged, notes)
+    return _text_chunks(delimited.read_rows(path, format, notes, runs=True), format, path, on_ragged, notes)
 
 
 def read_table(path: Path, format: TableFormat = AUTOMATIC, *, notes: list[str] | None = None) -> pd.DataFrame:
@@ -95,8 +95,8 @@ def _text_chunks(
     on_ragged: Callable[[int], object] | None,
     notes: list[str],
 ) -> Iterator[pd.DataFrame]:
-    rows = (row for row in rows if "".join(row[1]).strip())
-    sample = []
+    sample, names = list[Row](), list[str]()
+    rows = _filled(rows, lambda run: bool(names) and _is_regular(run, len(names), header))
     for row in islice(rows, SAMPLE_ROWS):
         sample.append(row)
         if sum(len(cells) for _, cells in sample) > CHUNK_CELLS:
@@ -106,12 +106,27 @@ def _text_chunks(
     names, start = find_layout(sample, format, path, notes)
     width = len(names)
     named = max((place + 1 for place, name in enumerate(names) if not name.startswith(UNNAMED)), default=0)
-    header = sample[start - 1][1] if start and any(map(str.isalpha, "".join(sample[start - 1][1]))) else None
+    header = (
+        list(map(str.strip, sample[start - 1][1]))
+        if start and any(map(str.isalpha, "".join(sample[start - 1][1])))
+        else None
+    )
     lines: list[int] = []
     flat: list[str] = []
+    earlier: list[pa.Array] = []  # The chunk's cells before those in `flat`.
     totals = Counter[str]()
     for line, cells in chain(sample[start:], rows):
-        if cells == header:  # Files that were joined end to end repeat it.
+        # The last rows may be totals, so those that look it wait for the next.
+        if len(lines) * width >= CHUNK_CELLS and not total_in(flat[-width:]):
+            yield _frame(earlier, flat, names, lines, totals)
+            lines, earlier, flat = [], [], []
+        if not isinstance(cells, list):
+            lines += range(line, line + len(cells))
+            earlier, flat = [*earlier, pa.array(flat, pa.large_string()), cells.flatten()], []
+            continue
+        if (
+            header and cells[0].strip() == header[0] and list(map(str.strip, cells)) == header
+        ):  # Files that were joined end to end repeat it.
             continue
         if len(cells) != width:
             # A separator at the end of some lines only is harmless.
@@ -125,14 +140,10 @@ def _text_chunks(
                     f"{path}, line {line}: {len(cells):,} cells, but the table has {width:,} columns. "
                     "Mend the line, or set --data.separator or --data.skip_rows if the table was misread."
                 )
-        # The last rows may be totals, so those that look it wait for the next.
-        if len(flat) >= CHUNK_CELLS and not total_in(flat[-width:]):
-            yield _frame(flat, names, lines, totals)
-            lines, flat = [], []
         lines.append(line)
         flat += cells
     if lines:
-        frame = _frame(flat, names, lines, totals)
+        frame = _frame(earlier, flat, names, lines, totals)
         while (word := total_in(last := flat[-width:])) and totals[word] == sum(word in cell for cell in last):
             del flat[-width:]
             notes.append(f"Left out line {lines.pop()}, since {word!r} marks it as a summary of the other rows.")
@@ -140,12 +151,33 @@ def _text_chunks(
             yield frame.iloc[: len(lines)]
 
 
-def _frame(flat: list[str], names: list[str], lines: list[int], totals: Counter[str]) -> pd.DataFrame:
+def _filled(rows: Iterator[Row], stays_whole: Callable[[pa.Array], bool]) -> Iterator[Row]:
+    """The rows that are not blank. A run of them is taken apart unless it may stay whole."""
+    for line, cells in rows:
+        if not isinstance(cells, list) and stays_whole(cells):
+            yield line, cells
+            continue
+        for row in [(line, cells)] if isinstance(cells, list) else enumerate(cells.to_pylist(), line):
+            if "".join(row[1]).strip():
+                yield row
+
+
+def _is_regular(run: pa.Array, width: int, header: list[str] | None) -> bool:
+    """Whether a long run surely has no row that is ragged, blank or the header again."""
+    if len(run) <= 10 or (np.diff(run.offsets) != width).any():
+        return False
+    odd = pa.array(["", (header or [""])[0]], pa.large_string())
+    return not pc.any(pc.is_in(pc.utf8_trim_whitespace(pc.list_element(run, 0)), odd)).as_py()
+
+
+def _frame(
+    earlier: list[pa.Array], flat: list[str], names: list[str], lines: list[int], totals: Counter[str]
+) -> pd.DataFrame:
     """Turn cells listed row by row into columns, and count the words that could mark a total."""
-    by_column = np.arange(len(flat)).reshape(len(lines), len(names)).T.ravel()
-    cells = pc.utf8_trim_whitespace(pa.array(flat, pa.large_string())).take(by_column)
+    by_column = np.arange(len(lines) * len(names)).reshape(len(lines), len(names)).T.ravel()
+    cells = pc.utf8_trim_whitespace(pa.concat_arrays([*earlier, pa.array(flat, pa.large_string())])).take(by_column)
     totals.update(cells.filter(pc.is_in(cells, pa.array(TOTALS, cells.type))).to_pylist())
-    columns = [cells.slice(start, len(lines)) for start in range(0, len(flat), len(lines))]
+    columns = [cells.slice(start, len(lines)) for start in range(0, len(cells), len(lines))]
     return pa.table(columns, names=names).to_pandas(types_mapper=lambda _: TEXT).set_axis(np.array(lines))
 
 

@@ -3,6 +3,7 @@ import gzip
 import subprocess
 import sys
 import zipfile
+from functools import partial
 
 import numpy as np
 import openpyxl
@@ -14,7 +15,7 @@ from pydantic import ValidationError
 
 from lightning_bandits import limits
 from lightning_bandits.errors import BanditError
-from lightning_bandits.tables import reader
+from lightning_bandits.tables import delimited, reader
 from lightning_bandits.tables.reader import TableFormat, read_chunks, read_table
 
 
@@ -48,6 +49,21 @@ def test_chunks_keep_line_numbers_and_hand_over_ragged_lines(tmp_path, monkeypat
     chunks = list(read_chunks(path, on_ragged=ragged.append))
     assert [chunk["a"].to_dict() for chunk in chunks] == [{2: "1", 5: "3", 6: "4"}, {9: "7"}]
     assert ragged == [7, 8]
+
+
+@pytest.mark.parametrize("odd", ["5, x ", "", " , ", "a,b", "5,x,", '5,"x,\ny"', "5"])
+@pytest.mark.parametrize("place", [450, 995, 1000])
+def test_lines_that_arrow_splits_are_read_as_the_csv_module_reads_them(tmp_path, monkeypatch, odd, place):
+    """A quote in the header sends every line to the csv module."""
+    monkeypatch.setattr(delimited, "read_blocks", partial(delimited.read_blocks, size=3000))
+    rows, found = [f"{row},y" for row in range(1000)], []
+    for header in ("a,b", '"a",b'):
+        (path := tmp_path / "table").write_text("\n".join(["title", header, *rows[:place], odd, *rows[place:]]))
+        ragged = []
+        found.append(
+            (pd.concat(read_chunks(path, TableFormat(skip_rows=1), on_ragged=ragged.append)).to_dict(), ragged)
+        )
+    assert found[0] == found[1] and len(found[0][0]["a"]) >= 1000
 
 
 @pytest.mark.parametrize(
