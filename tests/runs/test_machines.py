@@ -13,7 +13,7 @@ import pytest
 import torch
 from pytorch_lightning import Callback, Trainer
 
-from lightning_bandits import BanditError, BanditModule
+from lightning_bandits import BanditError, BanditModule, PosteriorCallback
 from lightning_bandits.callbacks import Checkpointer, Reporter
 from lightning_bandits.datamodules import WheelDataModule
 from lightning_bandits.distributed import BanditDDP
@@ -220,7 +220,10 @@ def test_mixing_the_two_lightning_packages_names_the_cause(cli):
 
     data, quiet = WheelDataModule(0.5, 0.01, rounds=5), {"logger": False, "max_epochs": 1, "accelerator": "cpu"}
     mixtures = {
+        "BanditModule": lambda: other.Trainer(**quiet).fit(BanditModule(), data),
+        "WheelDataModule": lambda: other.Trainer(**quiet).fit(other.LightningModule(), data),
         "BanditDDP": lambda: other.Trainer(strategy=BanditDDP(), **quiet),
+        "PosteriorCallback": lambda: other.Trainer(callbacks=[PosteriorCallback()], **quiet),
         "Checkpointer": lambda: other.Trainer(callbacks=[Checkpointer("last.ckpt")], **quiet),
         "Reporter": lambda: other.Trainer(callbacks=[Reporter()], **quiet),
         "Timer": lambda: Trainer(callbacks=[other.callbacks.Timer()], **quiet).fit(BanditModule(), data),

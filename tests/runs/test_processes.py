@@ -76,7 +76,7 @@ def test_a_killed_run_resumes_to_what_one_undisturbed_process_gives(cli, start, 
     command += f" --trainer.devices {ranks} --output_dir run --checkpoint_every 70"
     process = start(command)
     wait_for_a_checkpoint(process)
-    time.sleep(random.Random(command).uniform(0, 0.3))
+    time.sleep(random.Random(command).uniform(0, 0.1))
     os.killpg(process.pid, signal.SIGKILL)
     finish(process, -signal.SIGKILL)
     assert not Path("run/summary.json").exists()
