@@ -42,6 +42,7 @@ class Films:
     """
 
     FILMS, KNOWN, REQUESTS = 200, 70, 8000
+    TOGETHER = 1  # a request depends on the choices before it
 
     def __init__(self, source: Path, seed: int) -> None:
         self.seed, (liked, self.activity, genres) = seed, _movielens(source, self.FILMS)
@@ -107,6 +108,7 @@ class News:
     """
 
     OFFER, STAY, REQUESTS, TASTES = 20, 1000, 40_000, 4
+    TOGETHER = 32
 
     def __init__(self, seed: int, known: int = OFFER) -> None:
         self.seed, count = seed, self.OFFER + self.REQUESTS // self.STAY

@@ -17,11 +17,10 @@ from lightning_bandits.cli import main as command
 
 FIRST_ITEMS, ITEMS, TASTES = 10, 24, 4
 MINUTES, VISITORS, DELAY = 200, 20, 2  # visitors a minute, and minutes until a click is reported
-# Each one's settings were chosen on seeds 100 to 105.
 PLAYERS: dict[str, dict[str, Any]] = {
-    "Greedy": {"nu": 0, "refit": False},
-    "Greedy with refits": {"nu": 0, "refit_rate": 0.03},
-    "PlugTS": {"nu": 4, "refit_rate": 0.01},
+    "The model alone": {"nu": 0, "refit": False},
+    "Item effects, greedy": {"item_key": "item", "nu": 0},
+    "PlugTS": {"item_key": "item"},
 }
 
 
@@ -66,7 +65,7 @@ def serve(agent: PlugTS, site: Site) -> int:
     for minute in range(MINUTES):
         items, users = torch.arange(min(FIRST_ITEMS + minute // 4, ITEMS)), torch.randn(VISITORS, TASTES)
         requests = [{"user": user.expand(len(items), -1), "item": items} for user in users]
-        decisions = agent.select_batch(requests, items=[[f"item-{item}" for item in items.tolist()]] * VISITORS)
+        decisions = agent.select_batch(requests)
         clicks = site.clicks(users, items[[decision.action for decision in decisions]])
         reports.append([decision.id for decision, click in zip(decisions, clicks, strict=True) if click])
         total += len(reports[-1])
@@ -104,7 +103,7 @@ def main(folder: Path, seeds: int = 8) -> dict[str, list[int]]:
     clicks: dict[str, list[int]] = {name: [] for name in PLAYERS} | {"PlugTS": [first]}
     for name, earned in clicks.items():
         earned += [play(seed, propensities=False, **PLAYERS[name])[1] for seed in range(len(earned), seeds)]
-        print(f"  {name:20}{statistics.mean(earned):6.0f} ± {statistics.stdev(earned) / seeds**0.5:.0f}")
+        print(f"  {name:22}{statistics.mean(earned):6.0f} ± {statistics.stdev(earned) / seeds**0.5:.0f}")
     return clicks
 
 

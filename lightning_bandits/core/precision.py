@@ -112,6 +112,8 @@ class DiagonalPrecision(_HeldAsDiagonal):
                 rows = rows.to(dtype).reciprocal() if few else rows
                 if factor.inputs is None:
                     spread = rows[..., 0]
+                elif factor.inputs.shape[2] > 1:
+                    spread = (factor.inputs.square().unsqueeze(3) * rows).sum(4)
                 else:
                     spread = dot_each(factor.inputs.square(), rows.flatten(2, 3)).unflatten(2, rows.shape[2:4])
             elif factor.inputs is None:

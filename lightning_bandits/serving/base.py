@@ -225,11 +225,6 @@ def column(played: Sequence[Played], name: str) -> np.ndarray:
     return np.array([getattr(one, name) for one in played])
 
 
-def on_host(values: Tensor) -> Tensor:
-    """Float64 on the CPU. It moves first, since MPS has no float64."""
-    return values.cpu().double()
-
-
 def fingerprint(weights: Iterable[Tensor]) -> int:
     total = 0
     for tensor in weights:

@@ -1,6 +1,5 @@
 """Learning items' effects on top of a user's model, whose weights are left alone."""
 
-from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,8 @@ from torch import Tensor
 from lightning_bandits.core.networks.probe import Inputs, count_rows
 from lightning_bandits.core.team import Team
 from lightning_bandits.errors import BanditError, suggestion
-from lightning_bandits.serving.base import BaseLearner, Items, column, on_host
+from lightning_bandits.serving.base import BaseLearner, Items, column
+from lightning_bandits.serving.catalogue import Keys
 from lightning_bandits.serving.effects import Effects
 from lightning_bandits.serving.requests import as_array
 from lightning_bandits.serving.rows import ROWS_AT_ONCE, Played, in_parts
@@ -24,16 +24,16 @@ class Correction(BaseLearner):
     effects: Effects
 
     def item_ids(self, inputs: Inputs) -> np.ndarray | None:
-        return None if self.options.item_key is None else self._ids(inputs).cpu().numpy()
+        return None if self.options.item_key is None else as_array(self._ids(inputs))
 
     def items(self) -> list[Any]:
-        return [] if self.example is None else list(self.effects.slots)
+        return [] if self.example is None else self.effects.slots.items()
 
     def program(self, inputs: Inputs) -> tuple[Inputs, Any]:
         """Without `item_key` it takes one more input, `item_number`: a position in the agent's `items`, or -1."""
         self.prepare(inputs)
         effects, by_name = self.effects, self.options.item_key is None
-        known = torch.arange(len(effects.slots)) if by_name else torch.tensor(list(effects.slots), dtype=torch.long)
+        known = torch.arange(len(effects.slots)) if by_name else torch.tensor(effects.slots.items(), dtype=torch.long)
         table, (known, order) = torch.tensor(effects.table[: len(known) + 1]), known.sort()
 
         def mean_and_std(given: Any) -> tuple[Tensor, Tensor]:
@@ -42,7 +42,10 @@ class Correction(BaseLearner):
                 ids, given = given["item_number"], rest if isinstance(inputs, dict) else rest["features"]
             else:
                 ids = self._ids(given)
-            return self._mean_and_std(given, table[_look_up(known, order + 1, ids.cpu())])
+            (hidden, output), rows = self.probe.run(given), table[_look_up(known, order + 1, ids.cpu())]
+            shift, variance = effects.posterior(rows, hidden.cpu().double() if self.options.learn_head else None)
+            dtype = torch.promote_types(output.dtype, torch.float32)
+            return (shift + output.cpu()[:, 0]).to(dtype), (variance * self.options.nu).sqrt().to(dtype)
 
         if not by_name:
             return inputs, mean_and_std
@@ -56,15 +59,10 @@ class Correction(BaseLearner):
         return Effects(self.options.loss == "logistic", self.probe.width, self.options.discount)
 
     def _posterior(self, inputs: Inputs, items: Items) -> tuple[np.ndarray, np.ndarray]:
-        rows = self.effects.table.take(self.effects.find(self._keys(inputs, items)), 0)
-        mean, std = self._mean_and_std(inputs, torch.from_numpy(rows))
-        return mean.numpy(), std.numpy()
-
-    def _mean_and_std(self, inputs: Inputs, rows: Tensor) -> tuple[Tensor, Tensor]:
         hidden, output = self.probe.run(inputs)
-        shift, variance = self.effects.posterior(rows, on_host(hidden) if self.options.learn_head else None)
-        dtype = torch.promote_types(output.dtype, torch.float32)
-        return (shift + output.cpu().squeeze(1)).to(dtype), variance.mul_(self.options.nu).sqrt_().to(dtype)
+        rows = self.effects.table.take(self.effects.slots.find(self._keys(inputs, items)), 0, mode="clip")
+        shift, variance = self.effects.posterior(rows, as_array(hidden) if self.options.learn_head else None)
+        return shift + as_array(output).ravel(), np.sqrt(variance * self.options.nu)
 
     def _ids(self, inputs: Inputs) -> Tensor:
         key = self.options.item_key
@@ -73,6 +71,8 @@ class Correction(BaseLearner):
                 hint = suggestion(str(key), inputs)
                 raise BanditError(f"item_key is {key!r}, but the inputs are {', '.join(inputs)}.{hint}")
             ids = inputs[key]
+            if ids.dtype == torch.int64 and ids.dim() == 1:
+                return ids
         elif isinstance(key, int) and inputs.dim() == 2 and -inputs.shape[1] <= key < inputs.shape[1]:
             ids = inputs[:, key]
         elif key == 0 and inputs.dim() == 1:
@@ -86,9 +86,9 @@ class Correction(BaseLearner):
             raise BanditError(f"item_key needs whole numbers, but {key!r} holds fractions.")
         return ids.flatten().long()
 
-    def _keys(self, inputs: Inputs, items: Items) -> Sequence[Hashable]:
-        if self.options.item_key is not None:
-            return self._ids(inputs).tolist()
+    def _keys(self, inputs: Inputs, items: Items) -> Keys:
+        if (ids := self.item_ids(inputs)) is not None:
+            return ids
         if items is None or items[0] is None:
             raise BanditError("Item effects need each candidate's id: pass items=, or name its input with item_key=.")
         return items

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import sqlalchemy as sql
 
@@ -21,6 +22,18 @@ Work = Callable[[sql.Connection], Result]
 PATIENT = 600.0
 """Seconds for housekeeping, which no request waits on."""
 _FORMS = "sqlite:///bandit.db or postgresql://user@host/database"
+
+_EMBEDDED: WeakSet[sql.Engine] = WeakSet()
+
+
+def _close_embedded() -> None:
+    """A fork of an open SQLite connection would believe that it holds its parent's locks."""
+    for engine in _EMBEDDED:
+        engine.dispose()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_close_embedded)
 
 
 class Conflict(StoreError):
@@ -63,12 +76,16 @@ class Database:
                     f"The store {self.name} cannot be opened: there is no {path.parent if create else path}."
                 )
             self._url = self._url.set(database=str(path))
-        patience = {"timeout": timeout} if self.embedded else {"connect_timeout": math.ceil(timeout)}
+        remote = {"connect_timeout": math.ceil(timeout), "client_encoding": "utf8"}
+        settings = {"timeout": timeout} if self.embedded else remote
         try:
-            self._engine = sql.create_engine(self._url, connect_args=patience, max_overflow=-1, hide_parameters=True)
+            self._engine = sql.create_engine(self._url, connect_args=settings, max_overflow=-1, hide_parameters=True)
         except (ImportError, sql.exc.NoSuchModuleError) as error:
             raise BanditError(f"The store {self.name} needs a driver ({error}): pip install '.[store]'.") from None
-        sql.event.listen(self._engine, "connect", _set_up_sqlite if self.embedded else _limit_waits(timeout))
+        if create:
+            sql.event.listen(self._engine, "connect", _set_up_sqlite if self.embedded else _limit_waits(timeout))
+        if self.embedded:
+            _EMBEDDED.add(self._engine)
         self._process, self._resting_until = os.getpid(), 0.0
         self._jobs: SimpleQueue[Any] | None = None
 

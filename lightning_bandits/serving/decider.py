@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,81 +17,78 @@ from lightning_bandits.serving.sampling import Gaussians
 
 
 def decide(
-    ledger: Ledger, random: np.random.Generator, requests: list[Request], explore: bool, places: int | None = None
+    ledger: Ledger, random: np.random.Generator, requests: list[Request], explore: bool, places: int = 1
 ) -> list[Decision]:
-    """A decision for each request or, with `places`, for each place of its slate."""
-    options = ledger.learner.options
-    if (count := len(requests) * (places or 1)) > options.max_pending:
-        raise BanditError(f"{count} decisions at once are more than max_pending, {options.max_pending}.")
-    if own := [id for request in requests for id in request.ids or ()]:
-        ledger.refuse_taken(own)
+    """A decision for each request, or for each place of its slate."""
+    if (count := len(requests) * places) > (most := ledger.learner.options.max_pending):
+        raise BanditError(f"{count} decisions at once are more than max_pending, {most}.")
     ledger.keep_up()
-    scores = gaussians(ledger.learner, requests, explore)
+    decisions: list[Decision] = []
+    waiting: list[Waiting] = []
+    for request in requests:
+        if request.ids:
+            ledger.refuse_taken(request.ids)
+    found = gaussians(ledger.learner, requests)
     ledger.learner.accept(requests[0].inputs)
-    made = [pair for both in zip(requests, scores, strict=True) for pair in _draw(ledger, random, *both, places)]
-    if ledger.add([waiting for _, waiting in made]):
-        for decision, _ in made:
+    for request, scores in zip(requests, found, strict=True):
+        _draw(ledger, random, request, scores if explore else scores.certain(), places, decisions, waiting)
+    if ledger.add(waiting):
+        for decision in decisions:
             decision.stored = True
-    return [decision for decision, _ in made]
+    return decisions
 
 
-def gaussians(learner: BaseLearner, requests: list[Request], explore: bool = True) -> list[Gaussians]:
+def gaussians(learner: BaseLearner, requests: list[Request]) -> list[Gaussians]:
     """Requests whose rows have one shape share a pass through the model."""
-    groups: dict[object, list[int]] = {}
-    for number, request in enumerate(requests):
-        shapes = len(requests) > 1 and frozenset((name, v.shape[1:]) for name, v in named(request.inputs).items())
-        groups.setdefault((shapes, request.items is None), []).append(number)
+    if len(requests) == 1:
+        return [Gaussians(*learner.posterior(requests[0].inputs, requests[0].items)).among(requests[0].mask)]
+    groups: dict[object, list[Request]] = {}
+    for request in requests:
+        shapes = frozenset((name, values.shape[1:]) for name, values in named(request.inputs).items())
+        groups.setdefault((shapes, request.items is None), []).append(request)
     found = {}
-    for numbers in groups.values():
-        inputs, items, start = requests[numbers[0]].inputs, requests[numbers[0]].items, 0
-        if len(numbers) > 1:
-            inputs = join_inputs([requests[number].inputs for number in numbers])
-            items = items and [item for number in numbers for item in requests[number].items or ()]
-        mean, std = learner.posterior(inputs, items)
-        for number in numbers:
-            part = slice(start, start := start + requests[number].count)
-            found[number] = Gaussians(mean[part], std[part] if explore else 0 * std[part]).among(requests[number].mask)
-    return [found[number] for number in range(len(requests))]
+    for group in groups.values():
+        items, start = [item for request in group for item in request.items or ()], 0
+        mean, std = learner.posterior(join_inputs([request.inputs for request in group]), items or None)
+        for request in group:
+            part = slice(start, start := start + request.count)
+            found[id(request)] = Gaussians(mean[part], std[part]).among(request.mask)
+    return [found[id(request)] for request in requests]
 
 
 def _draw(
-    ledger: Ledger, random: np.random.Generator, request: Request, scores: Gaussians, places: int | None
-) -> Iterator[tuple[Decision, Waiting]]:
-    options, count, mask = ledger.learner.options, places or 1, request.mask
-    slate, chances = list[int](), list[tuple[float | None, float]]()
-    for stage, size in scores.stages(count, options.max_gap):
-        drawn = stage.draw(random, size)[0].tolist()
-        slate += drawn
+    ledger: Ledger,
+    random: np.random.Generator,
+    request: Request,
+    scores: Gaussians,
+    places: int,
+    decisions: list[Decision],
+    waiting: list[Waiting],
+) -> None:
+    options, mask = ledger.learner.options, request.mask
+    slate: list[int] = []
+    chances: list[tuple[float | None, float]] = []
+    for stage, size in scores.stages(places, options.max_gap):
+        slate += (drawn := stage.draw(random, size).tolist()[0])
         chances += stage.propensities(drawn) if options.propensities else [(None, 0.0)] * size
-    names, ids = _names(ledger.learner, request), request.ids or ledger.ids.take(count)
-    offered: Offer = request.count if names is None else names
+    names, ids = request.items or ledger.learner.item_ids(request.inputs), request.ids or ledger.ids.take(places)
+    offered: Offer = request.count if names is None else names.copy()
     if mask is not None:
         offered = (np.arange(request.count) if names is None else np.asarray(names))[mask]
         offered = offered.tolist() if isinstance(names, list) else offered
     inputs = _on_offer(request) if options.log_inputs else None
-    bests = [scores.mean.item(scores.mean.argmax())] if count == 1 else np.sort(scores.mean)[::-1].tolist()
-    expected, now, in_slate = _sigmoid if options.loss == "logistic" else float, time.time(), count > 1
-    for place, (action, row) in enumerate(zip(slate, pack(request.inputs, slate), strict=True)):
-        (chance, error), item = chances[place], str(action if names is None else names[action])
-        mean, best = scores.mean.item(action), bests[place]
-        yield (
-            Decision(ids[place], action, item, chance, mean, scores.std.item(action), error, mean == best),
-            Waiting(
-                *(ids[place], now, offered, item, chance, request.context, place + 1 if in_slate else None, row),
-                slate=ids[0] if in_slate else None,
-                greedy=mean == best,
-                cost=expected(best) - expected(mean),
-                inputs=inputs,
-            ),
-        )
-
-
-def _names(learner: BaseLearner, request: Request) -> list[str] | np.ndarray | None:
-    """What the candidates are called: the caller's names, or else their ids if no two share one."""
-    if request.items is not None or (ids := learner.item_ids(request.inputs)) is None:
-        return request.items
-    ranked = np.sort(ids)
-    return None if np.count_nonzero(ranked[1:] == ranked[:-1]) else ids.copy()
+    bests = [scores.mean.item(scores.mean.argmax())] if places == 1 else np.sort(scores.mean)[::-1].tolist()
+    expected, now = _sigmoid if options.loss == "logistic" else float, time.time()
+    for place, row in enumerate(pack(request.inputs, slate)):
+        id, action, (chance, error), best = ids[place], slate[place], chances[place], bests[place]
+        mean = scores.mean.item(action)
+        item = names[action] if isinstance(names, list) else str(action if names is None else names.item(action))
+        decisions.append(Decision(id, action, item, chance, mean, scores.std.item(action), error, mean == best))
+        position, first = (place + 1, ids[0]) if places > 1 else (None, None)
+        made = Waiting(id, now, offered, item, chance, request.context, position, row, first, inputs)
+        made.greedy, made.cost = mean == best, 0.0 if mean == best else expected(best) - expected(mean)
+        made.action = action if mask is None else int(np.count_nonzero(mask[:action]))
+        waiting.append(made)
 
 
 def _on_offer(request: Request) -> np.ndarray | dict[str, np.ndarray]:

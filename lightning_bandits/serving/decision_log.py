@@ -40,6 +40,9 @@ class DecisionLog:
 
 def record(decision: Waiting, reward: float) -> dict[str, Any]:
     offered = decision.candidates.tolist() if isinstance(decision.candidates, np.ndarray) else decision.candidates
+    names = list(map(str, range(offered) if isinstance(offered, int) else offered))
+    if len(set(names)) < len(names):  # one item was on offer in several forms
+        names = [f"{name}#{n + 1}" if (n := names[:k].count(name)) else name for k, name in enumerate(names)]
     extras = {
         "context": decision.context,
         "position": decision.place,
@@ -50,8 +53,8 @@ def record(decision: Waiting, reward: float) -> dict[str, Any]:
         "format": FORMAT,
         "id": decision.id,
         "time": decision.time,
-        "candidates": list(map(str, range(offered) if isinstance(offered, int) else offered)),
-        "item": decision.item,
+        "candidates": names,
+        "item": decision.item if decision.action is None else names[decision.action],
         "propensity": decision.propensity,
         "reward": reward,
         **{key: value for key, value in extras.items() if value is not None},

@@ -11,12 +11,15 @@ a small system for theta. So a reward costs the same however many items there ar
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from lightning_bandits.serving.catalogue import Catalogue
+
+Array = TypeVar("Array", np.ndarray, Tensor)
 
 _PLACES = np.array([1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 20, 40])  # the last place of each group that shares an effect
 _FIXED = len(_PLACES) + 1  # the bias, and an effect for each group but the first
@@ -40,7 +43,7 @@ class Effects:
 
     def __init__(self, logistic: bool, features: int = 0, discount: float = 1.0) -> None:
         self.logistic, self.features, self.discount = logistic, features, discount
-        self.slots: dict[Hashable, int] = {}
+        self.slots = Catalogue()
         """Each item's row of the table. Row 0 stands for every item that has not been shown."""
         width = _FIXED + features + 1
         self.table = np.zeros((64, _SUMS.start + width))
@@ -57,21 +60,19 @@ class Effects:
         self._solve()
         self._pivot = self._residual  # theta, as the current block of rewards sees it
 
-    def find(self, items: Sequence[Hashable]) -> np.ndarray:
-        return np.fromiter(map(self.slots.get, items, repeat(0)), np.int64, len(items))
-
-    def posterior(self, rows: Tensor, features: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The (K,) corrections for rows of the table, and their variances.
+    def posterior(self, rows: Array, features: Array | None = None) -> tuple[Array, Array]:
+        """The (K,) corrections for rows of the table, and their variances: in NumPy, or in torch for an export.
 
         The bias is taken as known: it moves all candidates alike, so it is no reason to try one of them.
         """
-        residual, sums = torch.from_numpy(self._residual), rows[:, _SUMS]
-        variance = (rows[:, _WEIGHT] + self._unit / self.spread).reciprocal()
+        like: Any = torch.from_numpy if isinstance(rows, Tensor) else np.asarray
+        residual, sums = like(self._residual), rows[:, _SUMS]
+        variance = 1 / (rows[:, _WEIGHT] + self._unit / self.spread)
         mean = (sums @ residual) * variance - self._residual.item(0)
         if features is not None:
             mean = mean - features @ residual[_FIXED:-1]
-            whitened = (features - sums[:, _FIXED:-1] * variance.unsqueeze(1)) @ torch.from_numpy(self._root)
-            variance = variance + whitened.square().sum(1)
+            whitened = (features - sums[:, _FIXED:-1] * variance[:, None]) @ like(self._root)
+            variance = variance + (whitened * whitened).sum(1)
         return mean, variance * (self.noise * self._unit)
 
     def place_effects(self, places: np.ndarray) -> np.ndarray:
@@ -122,24 +123,24 @@ class Effects:
         """
         after = Effects(self.logistic, features, self.discount)
         after.spread = after._first_spread = self.spread
-        slots, rows = after._claim(list(self.slots)), self.table[1 : len(self.slots) + 1]
-        others = rows[:, _SHOWN] - np.bincount(self.find(replayed), minlength=len(slots) + 1)[1:]
+        slots, rows = after._claim(self.slots.items()), self.table[1 : len(self.slots) + 1]
+        others = rows[:, _SHOWN] - np.bincount(self.slots.find(replayed), minlength=len(slots) + 1)[1:]
         after.table[slots, _SHOWN] = others = others.clip(0)
         after.table[slots, _WEIGHT] = rows[:, _WEIGHT] / self._unit * others / rows[:, _SHOWN].clip(1)
         return after
 
     def state_dict(self) -> dict[str, Any]:
-        state = vars(self) | {"slots": list(self.slots), "table": self.table[: len(self.slots) + 1]}
+        state = vars(self) | {"slots": self.slots.items(), "table": self.table[: len(self.slots) + 1]}
         return {name: torch.tensor(part) if isinstance(part, np.ndarray) else part for name, part in state.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update({name: part.numpy() if isinstance(part, Tensor) else part for name, part in state.items()})
-        self.slots = {item: slot for slot, item in enumerate(state["slots"], 1)}
+        self.slots = Catalogue(state["slots"])
         self._grow()
 
     def _claim(self, items: Sequence[Hashable]) -> np.ndarray:
         first = len(self.slots) + 1
-        slots = np.array([self.slots.setdefault(item, len(self.slots) + 1) for item in items], np.int64)
+        slots = self.slots.add(items)
         if len(self.slots) >= len(self.table):
             self._grow()
         self.table[first : len(self.slots) + 1, _PRIOR] = self._unit / self.spread

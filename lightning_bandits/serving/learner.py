@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_bandits.core.features import Factor, choose_layers
+from lightning_bandits.core.linalg import with_one
 from lightning_bandits.core.networks.layer_gradients import layer_of
 from lightning_bandits.core.networks.probe import Inputs, map_inputs
 from lightning_bandits.core.networks.wrapped import ModuleNetwork
@@ -50,18 +51,28 @@ class Learner(BaseLearner):
         names, wanted = self.network.layer_names, options.layers
         if isinstance(wanted, list):
             wanted = [names[-1] if name in self.probe.heads else name for name in wanted]
-        self.layers = choose_layers(names, wanted)
+        self.layers, self._has_bias = choose_layers(names, wanted), self.probe.has_bias
         shapes = self.network.feature_shapes(self.layers)
         self.precision = make_precision(options.precision, shapes, options.lam, 1, self._home)
         self.refit = ServingRefit(self.probe, options) if options.refit else None
 
     def _posterior(self, inputs: Inputs, items: Items) -> tuple[np.ndarray, np.ndarray]:
-        mean, std = self._mean_and_std(inputs)
-        return as_array(mean), as_array(std)
+        if self.options.layers != 1:
+            mean, std = self._mean_and_std(inputs)
+            return as_array(mean), as_array(std)
+        # The head's features need no backward pass, and none of the engine's axes for seeds and rounds.
+        hidden, output = self.probe.run(inputs)
+        if hidden.element_size() < 4 or not hidden.is_cpu:
+            hidden = hidden.to(self._home, torch.promote_types(hidden.dtype, torch.float32))
+        features = [Factor(rows := hidden.view(1, 1, *hidden.shape))]
+        if self._has_bias:  # a norm can count the constant 1 without a copy of the rows that has it
+            features = [*features, Factor(None)] if self.options.precision == "scalar" else [Factor(with_one(rows))]
+        variance = self.precision.variance(features)
+        return as_array(output).ravel(), np.sqrt(as_array(variance).ravel() * self.options.nu)
 
     def _mean_and_std(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         mean, features = self._score(one_round(inputs))
-        return mean[0, 0], self.precision.variance(features)[0, 0].mul_(self.options.nu).sqrt_()
+        return mean[0, 0], (self.precision.variance(features)[0, 0] * self.options.nu).sqrt()
 
     def _score(self, rounds: Rounds) -> tuple[Tensor, list[Factor]]:
         mean, features = self.network.score(rounds, self.layers)

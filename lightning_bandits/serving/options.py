@@ -57,7 +57,7 @@ class Options(Settings):
     def _suit_item_effects(cls, given: dict[str, Any]) -> dict[str, Any]:
         if given.get("item_key") is None and not given.get("item_effects"):
             return given
-        return {"nu": 0.1, "refit": False} | given | {"item_effects": True}
+        return {"nu": 0.25, "refit": False} | given | {"item_effects": True}
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -55,11 +55,13 @@ class Waiting:
     """The chosen candidate's inputs."""
     slate: Id | None = None
     """The id of its slate's first place."""
+    inputs: Any = None
+    """Those of all the candidates on offer, if they are to be logged: an array, or a dict of them."""
+    action: int | None = None
+    """Its position among those on offer."""
     greedy: bool = True
     cost: float = 0.0
     """How much less reward the means expect than of the greedy choice."""
-    inputs: Any = None
-    """Those of all the candidates on offer, if they are to be logged: an array, or a dict of them."""
 
     def played(self, reward: float) -> Played:
         return Played(self.row, reward, self.item, self.place or 0)

@@ -81,7 +81,7 @@ class PlugTS:
         returns: Whether the score is a logit or a probability. By default that is found out.
         head: The layer or layers whose inputs are the features. By default, the last Linear of every branch.
         loss: "logistic" takes rewards from 0 to 1, and draws on the logit. "squared" takes any.
-        nu: The share of the posterior's variance to draw with: 0.05, or 0.1 with item effects. 0 is greedy.
+        nu: The share of the posterior's variance to draw with: 0.05, or 0.25 with item effects. 0 is greedy.
         max_gap: Never explore a candidate whose mean is more than this below the best one's.
         propensities: Whether decisions carry the probability with which they were made.
         seed: Of the agent's own random streams.
@@ -291,7 +291,8 @@ class PlugTS:
         self._ledger.keep_up()
         request = self._request(candidates, None, items)
         mean, std = self._learner.posterior(request.inputs, request.items)
-        return torch.tensor(mean), torch.tensor(std)
+        dtype = torch.promote_types(self._learner.layout.floats, torch.float32)
+        return torch.tensor(mean, dtype=dtype), torch.tensor(std, dtype=dtype)
 
     @_exclusive
     def observe(self, id: Id, reward: float) -> bool:

@@ -150,9 +150,10 @@ class Policy:
             raise BanditError("This policy was not trained on a click log. Train one with replay/plugts.yaml.")
         scaling = self._scaling()
         if self._latest_log is None or self._latest_log[0] != log.fingerprint:
-            self._latest_log = log.fingerprint, *self._with_items(log.items, scaling.item_features(log))
+            known = self._with_items(log.version_names(), scaling.item_features(log), log.described)
+            self._latest_log = log.fingerprint, *known
         _, agent, numbers = self._latest_log
-        candidates = events.candidates
+        candidates = events.versions
         rounds = Rounds(
             torch.from_numpy(scaling.context(log.context_names, events.context, log.sparse)).to(self._dtype),
             arms=torch.from_numpy(numbers[candidates]),
@@ -198,15 +199,23 @@ class Policy:
 
         return LogScaling(**{side: Columns(**columns) for side, columns in self.inputs["scaling"].items()})
 
-    def _with_items(self, items: list[str], features: np.ndarray) -> tuple[Agent, np.ndarray]:
-        """An agent whose catalogue also has the given items, and their numbers in it."""
+    def _with_items(
+        self, items: list[str], features: np.ndarray, described: np.ndarray | None = None
+    ) -> tuple[Agent, np.ndarray]:
+        """An agent whose catalogue also has the given items, and their numbers in it.
+
+        Those that are `described` are scored with these features, and not with the ones that they had in training.
+        """
         numbers = {item: number for number, item in enumerate(self.arms)}
         new = [position for position, item in enumerate(items) if item not in numbers]
         numbers |= {items[position]: len(self.arms) + count for count, position in enumerate(new)}
         assert self.problem.item_features is not None
         catalogue = torch.cat([self.problem.item_features, torch.from_numpy(features[new])])
-        agent = self._build(replace(self.problem, item_features=catalogue)) if new else self.agent
-        return agent, np.array([numbers[item] for item in items])
+        places = np.array([numbers[item] for item in items])
+        if described is not None:
+            catalogue[places[described]] = torch.from_numpy(features[described]).to(catalogue.dtype)
+        changed = not catalogue.equal(self.problem.item_features)
+        return self._build(replace(self.problem, item_features=catalogue)) if changed else self.agent, places
 
     def _build(self, problem: Problem) -> Agent:
         frozen = _frozen(self.algorithm)

@@ -45,12 +45,12 @@ class Layout:
     """The names and types of the first candidates' inputs, and their numbers of axes. Later ones must match."""
 
     def __init__(self, device: torch.device, floats: torch.dtype, example: Inputs | None = None) -> None:
-        self.device, self._floats = device, floats
+        self.device, self.floats = device, floats
         self._first = {} if example is None else named(example)
         self._rows: dict[Any, Any] = {name: (v.dim(), v.dtype, v.device) for name, v in self._first.items()}
 
     def like(self, example: Inputs) -> "Layout":
-        return Layout(self.device, self._floats, example)
+        return Layout(self.device, self.floats, example)
 
     def read(self, candidates: Candidates) -> tuple[Inputs, int]:
         """Finite tensors in this layout, and their number of rows."""
@@ -93,7 +93,7 @@ class Layout:
         except (TypeError, ValueError, RuntimeError) as error:
             raise BanditError(f"{what} must be a tensor or an array of numbers: {error}.") from error
         if name not in self._rows:
-            return tensor.to(self._floats if tensor.is_floating_point() else tensor.dtype).to(self.device)
+            return tensor.to(self.floats if tensor.is_floating_point() else tensor.dtype).to(self.device)
         axes, dtype, _ = self._rows[name]
         if tensor.dim() != axes:
             raise BanditError(self._other_shape(name, tensor))

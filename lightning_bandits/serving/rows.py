@@ -29,9 +29,14 @@ class Played(NamedTuple):
 
 
 def pack(inputs: Inputs, positions: Iterable[int]) -> list[Row]:
-    arrays = {name: as_array(values) for name, values in named(inputs).items()}
-    form = read_form((name, values.dtype.str, values.shape[1:]) for name, values in arrays.items())
-    return [(form, b"".join([values[position].tobytes() for values in arrays.values()])) for position in positions]
+    arrays, parts = [], []
+    for name, tensor in named(inputs).items():
+        arrays.append(values := as_array(tensor))
+        parts.append((name, values.dtype, values.shape[1:]))
+    form = _shared(tuple(parts))
+    return [
+        (form, b"".join([values[position : position + 1].tobytes() for values in arrays])) for position in positions
+    ]
 
 
 def unpack(rows: Sequence[Row]) -> Iterator[tuple[list[int], Inputs]]:
@@ -55,9 +60,9 @@ def read_form(parts: Iterable[Sequence[Any]]) -> Form:
 
 
 @lru_cache(maxsize=4096)
-def _shared(form: Form) -> Form:
+def _shared(parts: tuple[Any, ...]) -> Form:
     """One copy for all the rows that have it."""
-    return form
+    return tuple((name, np.dtype(dtype).str, shape) for name, dtype, shape in parts)
 
 
 @lru_cache(maxsize=4096)

@@ -30,6 +30,9 @@ class Gaussians:
     def among(self, offered: np.ndarray | None) -> "Gaussians":
         return self if offered is None else Gaussians(np.where(offered, self.mean, -np.inf), self.std)
 
+    def certain(self) -> "Gaussians":
+        return Gaussians(self.mean, np.zeros_like(self.std))
+
     def stages(self, places: int, max_gap: float | None) -> list[tuple["Gaussians", int]]:
         """Who competes for how many places. Any that are left once all within the gap have one go by the means."""
         if max_gap is None:
@@ -37,14 +40,14 @@ class Gaussians:
         near = self.mean.max() - self.mean <= max_gap
         if (count := int(np.count_nonzero(near))) >= places:
             return [(self.among(near), places)]
-        return [(self.among(near), count), (Gaussians(self.mean, 0 * self.std).among(~near), places - count)]
+        return [(self.among(near), count), (self.certain().among(~near), places - count)]
 
     def draw(self, random: np.random.Generator, places: int, draws: int = 1) -> np.ndarray:
         """(draws, places): the candidates with the highest scores, best first."""
         shape = draws, len(self.mean)
         # Measured from the best mean, so that a tiny deviation is not rounded away.
-        parts = self.mean - self.mean[self.mean.argmax()], self.std, random.standard_normal(shape)
-        scores = draw(*map(torch.from_numpy, parts))
+        mean, std = np.asarray(self.mean - self.mean[self.mean.argmax()], float), np.asarray(self.std, float)
+        scores = draw(torch.from_numpy(mean), torch.from_numpy(std), torch.from_numpy(random.standard_normal(shape)))
         certain = np.count_nonzero(self.std) < len(self.std)  # only such scores can tie
         return choose(scores, None, torch.from_numpy(1 - random.random(shape)) if certain else None, places).numpy()
 

@@ -70,7 +70,7 @@ SNAPSHOTS = sql.Table(
 )
 
 _D = DECISIONS.c
-_DETAILS = "id", "candidates", "context", "slate", "inputs"
+_DETAILS = "id", "candidates", "action", "context", "slate", "inputs"
 _WAITS = _D.number.is_(None)
 # Built once: making a statement costs more than running it.
 _INSERT = DECISIONS.insert()

@@ -1,6 +1,10 @@
+import os
+
 import pytest
 import torch
 from torch import nn
+
+from benchmarks.postgres import Postgres
 
 
 class Clicks(nn.Module):
@@ -70,3 +74,21 @@ def exported():
         return run
 
     return exported
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A real server on loopback, with a password."""
+    if (programs := Postgres.programs()) is None:
+        reason = "PostgreSQL's server programs (initdb, pg_ctl) are not installed"
+        (pytest.fail if os.environ.get("REQUIRE_POSTGRES") else pytest.skip)(reason)
+    with Postgres(programs) as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+def url(request, tmp_path):
+    """An empty store."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path / 'bandit.db'}"
+    return request.getfixturevalue("postgres").new_database()

@@ -220,6 +220,28 @@ def test_a_fork_has_ids_of_its_own():
     assert here.poll() and abs(here.recv() - agent.select(rows).id) > 1000
 
 
+def test_an_item_on_offer_twice_shares_its_effect_and_has_two_names_in_the_log(tmp_path):
+    model, rows = ladder(0.0, 1.0)[0], torch.tensor([[7.0, 9], [7, 0], [3, 0], [7, 1]])
+    agent = PlugTS(model, item_key=0, log=tmp_path / "log")
+    decision = agent.select(rows, mask=[False, True, True, True], explore=False)
+    agent.observe(decision.id, 0)
+    line = json.loads((tmp_path / "log").read_text())
+    assert (decision.item, line["item"], line["candidates"], agent.items) == ("7", "7#2", ["7", "3", "7#2"], [7])
+
+
+@pytest.mark.parametrize("ids", [[0, 5, 40], [-1, 5, 40], [2**60, 5, 40]])
+def test_any_whole_number_is_an_id(ids):
+    class Flat(nn.Linear):
+        def forward(self, item):
+            return super().forward(torch.zeros(len(item), 1))
+
+    agent = PlugTS(Flat(1, 1), item_key="item")
+    for item in reversed(ids):
+        agent.learn({"item": [item] * 9}, [0] * 9)
+    std = agent.posterior({"item": [*ids, -2, 1, 41, 2**62]})[1]
+    assert (std < std[-1]).tolist() == [True] * 3 + [False] * 4
+
+
 def test_the_log_has_own_ids_and_inputs_and_outlives_a_torn_line(model, offer, tmp_path):
     path, rows, mask = tmp_path / "log", offer(0), np.array([True, False] * 3)
     path.write_text('{"format": 1, "id": 3, "ti')

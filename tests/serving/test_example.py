@@ -10,9 +10,10 @@ from lightning_bandits.cli import main
 EXAMPLE = Path(__file__).parents[2] / "examples" / "click_model.py"
 
 
+@pytest.mark.slow
 def test_the_how_to_earns_more_than_greedy_and_its_files_work(exported, tmp_path, capsys):
     clicks = runpy.run_path(str(EXAMPLE))["main"](tmp_path, seeds=4)
-    assert sum(clicks["PlugTS"]) > max(sum(clicks["Greedy"]), sum(clicks["Greedy with refits"]))
+    assert sum(clicks["PlugTS"]) > max(sum(clicks["The model alone"]), sum(clicks["Item effects, greedy"]))
     logged = [json.loads(line) for line in (tmp_path / "decisions.jsonl").read_text().splitlines()]
     assert (len(logged), sum(line["reward"] for line in logged)) == (4000, clicks["PlugTS"][0])
     uniform = sum(line["reward"] / line["propensity"] / len(line["candidates"]) for line in logged) / 4000

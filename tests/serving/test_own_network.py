@@ -14,6 +14,7 @@ from lightning_bandits.algorithm import Algorithm
 from lightning_bandits.assembly import build_agent, build_network
 from lightning_bandits.cli import main
 from lightning_bandits.core.losses import LOSSES
+from lightning_bandits.core.precision import make_precision
 from lightning_bandits.core.randomness import Dropout, Randomness
 from lightning_bandits.core.types import Examples, Feedback, Problem, Rounds
 from lightning_bandits.logs.open import open_log
@@ -93,6 +94,16 @@ def test_each_arm_of_a_table_has_its_own_gradient():
         own = module(rounds.context[1])[1, arm]
         expected = torch.cat([part.flatten() for part in torch.autograd.grad(own, list(module.parameters()))])
         torch.testing.assert_close((output[1, 1, arm], phi[1, 1, arm].sort()[0]), (own, expected.sort()[0]))
+
+
+def test_a_diagonal_z_takes_each_arms_own_gradient():
+    network, rounds = build("Table", [0, 1]).network, rounds_for("Table", 0, 2)
+    layers = tuple(network.layer_names)
+    precision = make_precision("diagonal", network.feature_shapes(layers), 2.0, 2, torch.device("cpu"))
+    played, factors = (network.score(part, layers)[1] for part in (rounds.played(torch.eye(2).long()), rounds))
+    precision.update(played)
+    past, phi = (torch.cat([factor.dense() for factor in part], 3).square() for part in (played, factors))
+    torch.testing.assert_close(precision.variance(factors), (phi / (2 + past.sum(1, keepdim=True))).sum(3))
 
 
 @pytest.mark.parametrize("seeds", [[0], [0, 1]])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
@@ -29,6 +29,7 @@ HEADS_OWN = "<the head's own>"
 """An `output` for agents that were saved when the head's output was always the score."""
 
 _ROWS = 3
+_NO_FEATURES = torch.empty(1, 0)
 _UNBOUNDED = nn.Linear, nn.Bilinear, nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
@@ -73,6 +74,7 @@ class BranchProbe(Probe):
             self.heads, self.head = list(self._widths), "product" if self._towers else "+".join(self._widths)
             self._pads = False
             self._pads = not self._takes_one_row()
+            self._overwrites = self._overwrites_inputs()
 
     @property
     def width(self) -> int:
@@ -87,18 +89,25 @@ class BranchProbe(Probe):
         if self._pads and count_rows(inputs) == 1:
             hidden, scores = self.run(map_inputs(lambda values: torch.cat([values, values]), inputs), taps)
             return hidden[:1], scores[:1]
-        rows, seen = count_rows(inputs), dict[str, tuple[Tensor, Tensor]]()
-        watched = self.heads if self._logit is None else [*self.heads, self._logit]
-        with Products() if self._towers else nullcontext() as products:
-            result = self.call(inputs, {**(taps or {}), **{name: partial(_keep, seen, name) for name in watched}})
+        rows, towers, logit = count_rows(inputs), self._towers, self._logit
+        seen: dict[str, tuple[Tensor, Tensor]] = {}
+        taps = dict(taps) if taps else {}
+        for name in self.heads if logit is None else [*self.heads, logit]:
+            taps[name] = partial(_keep, seen, name, name == logit)
+        if towers:
+            with Products() as products:
+                result = self.call(inputs, taps)
+        else:
+            result = self.call(inputs, taps)
         try:
-            scores = follow(pick(result, self._output), self._path).reshape(rows, 1)
+            scores = follow(pick(result, self._output), self._path)
+            scores = scores if scores.shape == (rows, 1) else scores.reshape(rows, 1)
             parts = [_per_row(seen[name][0], rows, width) for name, width in self._widths.items()]
-            parts = [self._towers.features(products)] if self._towers and products else parts
-            logits = None if self._logit is None else seen[self._logit][1].reshape(rows, 1)
+            parts = [towers.features(products)] if towers else parts
+            logits = None if logit is None else seen[logit][1].reshape(rows, 1)
         except (LookupError, RuntimeError, AttributeError) as error:
             raise BanditError(f"On {rows} rows the model does not run as it did at first: {error!r}.") from error
-        hidden = parts[0] if len(parts) == 1 else torch.cat(parts, 1) if parts else scores[:, :0]
+        hidden = parts[0] if len(parts) == 1 else torch.cat(parts, 1) if parts else _NO_FEATURES
         return hidden, _as_logits(scores, logits) if self._probability else scores
 
     def _result(self, taps: Mapping[str, Tap]) -> Any:
@@ -116,7 +125,7 @@ class BranchProbe(Probe):
             shaken, moved = (scores_in(self._result(_shaking(names, 1.0)), _ROWS) for names in (self._sites, heads))
             if insist:
                 seen: dict[str, tuple[Tensor, Tensor]] = {}
-                self.call(self._example, {heads[0]: partial(_keep, seen, heads[0])})
+                self.call(self._example, {heads[0]: partial(_keep, seen, heads[0], True)})
                 return next(path for path in found if _says(found[path], seen[heads[0]][1].flatten()))
             found = {path: old for path, old in found.items() if not old.equal(moved[path])} or found
             # A logit beside its own sigmoid is one output.
@@ -181,12 +190,22 @@ class BranchProbe(Probe):
         if len(ends) != 1:
             return None
         seen: dict[str, tuple[Tensor, Tensor]] = {}
-        score = self._score({ends[0]: partial(_keep, seen, ends[0])})
+        score = self._score({ends[0]: partial(_keep, seen, ends[0], True)})
         if not is_sigmoid(score, seen[ends[0]][1].flatten()):
             return None
         if not self.logistic:
             raise BanditError(NEEDS_LOGISTIC)
         return ends[0] if self._probability else None
+
+    def _overwrites_inputs(self) -> bool:
+        """Torch refuses to change a tensor from inference mode in place, even where no value would change."""
+        with torch.inference_mode():
+            guarded = map_inputs(torch.clone, self._example)
+        self._overwrites = False
+        with suppress(BanditError):
+            self.call(guarded, {})
+            return False
+        return True
 
     def _takes_one_row(self) -> bool:
         """A module that calls squeeze() may fail on a single row, or sum over the wrong axis."""
@@ -204,9 +223,9 @@ def not_finite(candidate: int) -> str:
     )
 
 
-def _keep(seen: dict[str, tuple[Tensor, Tensor]], name: str, given: Tensor, output: Any) -> Tensor | None:
+def _keep(seen: dict[str, tuple[Tensor, Tensor]], name: str, spare: bool, given: Tensor, output: Any) -> Any:
     seen[name] = given, output
-    return output.clone() if isinstance(output, Tensor) else None  # the module may overwrite it
+    return output.clone() if spare else None  # the module may overwrite it
 
 
 def _shaking(names: Sequence[str], size: float) -> dict[str, Tap]:

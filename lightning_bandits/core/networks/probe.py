@@ -72,6 +72,7 @@ class Probe:
         parallel = isinstance(self.module, nn.DataParallel | nn.parallel.DistributedDataParallel)
         self._inner = self.layers["module"] if parallel else self.module
         self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in self.layers.values())
+        self._overwrites = True  # its inputs, for all that is known
         self._by_keyword: dict[tuple[str, ...], bool] = {}
 
     @property
@@ -109,8 +110,10 @@ class Probe:
         return (hidden, output) if output.dim() == 2 else (hidden.reshape(rows, -1), output.reshape(rows, -1))
 
     def call(self, inputs: Inputs, taps: Mapping[str, Tap]) -> Any:
-        """What the module returns in eval mode. It gets a copy of the inputs, which it may overwrite."""
-        caller, inputs = threading.get_ident(), map_inputs(torch.clone, inputs)
+        """What the module returns in eval mode. The inputs stay as they are."""
+        caller, learning = threading.get_ident(), torch.is_grad_enabled()
+        # Autograd needs a copy too: it refuses tensors that were made in inference mode.
+        inputs = map_inputs(torch.clone, inputs) if self._overwrites or learning else inputs
 
         def hook(tap: Tap, layer: nn.Module, given: tuple[Any, ...], named: dict[str, Any], output: Any) -> Any:
             # The model's owner may be running it on another thread.
@@ -119,7 +122,7 @@ class Probe:
         hooks = [self.layers[name].register_forward_hook(partial(hook, taps[name]), with_kwargs=True) for name in taps]
         training = [layer for layer in self.layers.values() if layer.training]
         # cuDNN refuses a backward pass through an RNN that ran in eval mode.
-        plain = self._recurrent and torch.is_grad_enabled()
+        plain = self._recurrent and learning
         try:
             for layer in training:
                 layer.training = False
