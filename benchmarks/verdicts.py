@@ -1,9 +1,5 @@
 """How often `evaluate` says better or worse on simulated logs, with no true difference and with one."""
 
-import json
-import os
-import sys
-import tempfile
 from collections.abc import Callable
 
 import numpy as np
@@ -22,12 +18,12 @@ POLICIES = {
     "The logging policy": (UNIFORM, UNIFORM),
     "Another of equal value": (MIDDLE, ENDS),
     "A better one": (MIDDLE, np.array([0.14, 0.14, 0.2, 0.2, 0.32])),
+    "A much better one": (UNIFORM, np.array([0.02, 0.03, 0.1, 0.35, 0.5])),
 }
 REWARDS: dict[str, Callable[[np.ndarray, np.random.Generator], np.ndarray]] = {
     "Clicks": lambda click, random: click,
     "Clicks × 1e6": lambda click, random: click * 1e6,
-    "Clicks × 1e-6": lambda click, random: click * 1e-6,
-    "Clicks × 50 − 1e6": lambda click, random: click * 50 - 1e6,
+    "Clicks × 1e-3 − 5": lambda click, random: click * 1e-3 - 5,
     "Log-normal revenue": lambda click, random: click * random.lognormal(3, 1.5, len(click)),
     "Pareto revenue": lambda click, random: click * (1 + random.pareto(1.5, len(click))),
     "Clicks, with a leak": lambda click, random: click,
@@ -57,18 +53,25 @@ def simulated_log(seed: int, reward: str, logging: np.ndarray) -> ClickLog:
     return cached_log(["a simulation"], None, stamp, lambda: Reading(iter([batch]), ["kind", "seconds"]))
 
 
-def count_verdicts(reward: str, policy: str, logs: int = LOGS, first_seed: int = FIRST_SEED) -> int:
+def count_verdicts(reward: str, policy: str) -> int:
     """How many say better or worse; of a better policy, how many say better."""
     logging, chances = POLICIES[policy]
-    seeds, counted = range(first_seed, first_seed + logs), ["better"] + ["worse"] * (policy != "A better one")
+    seeds, counted = range(FIRST_SEED, FIRST_SEED + LOGS), ["better"] + ["worse"] * ("better" not in policy)
     return sum(verdict(evaluate(simulated_log(seed, reward, logging), Fixed(chances))) in counted for seed in seeds)
 
 
-def counts(first_seed: int = FIRST_SEED) -> list[list[int]]:
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["LIGHTNING_BANDITS_CACHE"] = folder
-        return [[count_verdicts(reward, policy, LOGS, first_seed) for policy in POLICIES] for reward in REWARDS]
+def counts() -> list[list[int]]:
+    return [[count_verdicts(reward, policy) for policy in POLICIES] for reward in REWARDS]
+
+
+def main() -> None:
+    from benchmarks.timing import print_table
+    from benchmarks.trees import in_both_trees
+
+    (before,), (now,) = in_both_trees(counts)
+    rows = [[reward, *map("{} ({})".format, new, old)] for reward, old, new in zip(REWARDS, before, now, strict=True)]
+    print_table([f"Verdicts in {LOGS} logs (first release)", *POLICIES], rows)
 
 
 if __name__ == "__main__":
-    print(json.dumps(counts(int(sys.argv[1]))))
+    main()

@@ -49,9 +49,9 @@ def _event(source: int, line: int, record: Record, actions: Actions, path: Path)
         raise BadLine("it has no `_multi` list of actions")
     check_candidate_count(len(listed))
     counted_from = 0 if "_labelIndex" in record else 1
-    number: Any = record.get("_label_Action" if counted_from else "_labelIndex")
+    number = read_number(record.get("_label_Action" if counted_from else "_labelIndex"), "the label's action")
     if number not in range(counted_from, len(listed) + counted_from):
-        raise BadLine(f"the label's action {quoted(number)} is not one of the {len(listed)} in `_multi`")
+        raise BadLine(f"the label's action {number:g} is not one of the {len(listed)} in `_multi`")
     if not 0 <= (dropped := read_number(record.get("pdrop") or 0, "pdrop")) < 1:
         raise BadLine(f"pdrop {quoted(dropped)} is not from 0 to below 1")
     outcome = sparse.outcome(record["_label_cost"], record.get("_label_probability"))

@@ -54,12 +54,13 @@ def json_records(path: Path, format: LogFormat, bad_lines: BadLines, notes: list
                 if not (text := text.strip(b" \t\0")):
                     continue
                 # A crash cuts a decision's line short, and the next may then follow it on the same line.
-                if not _DECISION_START.startswith((text[:1] + text[1:].partition(b"{")[0])[: len(_DECISION_START)]):
+                first, start, rest = text[1:].partition(_DECISION_START)
+                if _is_torn(text[:1] + first):
+                    torn.append(line)
+                    with suppress(ValueError):
+                        records[line] = _json_object(start + rest)
+                else:
                     bad_lines.report(path, line, f"it is not valid JSON ({str(error).partition(' at line')[0]})")
-                    continue
-                torn.append(line)
-                with suppress(ValueError):
-                    records[line] = _json_object(text[text.rindex(_DECISION_START) :])
         if records:
             yield records
     if torn:
@@ -70,6 +71,14 @@ def _json_object(text: bytes) -> Record:
     if isinstance(record := from_json(text), dict):
         return record
     raise ValueError("an object was expected")
+
+
+def _is_torn(text: bytes) -> bool:
+    try:
+        from_json(text)
+    except ValueError as error:
+        return str(error).startswith("EOF") and _DECISION_START.startswith(text[: len(_DECISION_START)])
+    return False
 
 
 def _from_records(records: dict[int, dict[Any, Any]], subject: str) -> pd.DataFrame:

@@ -155,7 +155,7 @@ class EventWriter:
         rows = [first.get(one, unknown) if isinstance(one, str) else np.frombuffer(one[1]) for one in self.versions]
         features, moments = np.array(rows, np.float64), _Moments(len(unknown))
         moments.add(features)
-        self.columns.append("described", ~np.isnan(features).all(axis=1))
+        self.columns.append("described", np.asarray(~np.isnan(features).all(axis=1)))
         return np.where(np.isnan(features), moments.mean, features).astype(moments.standard()[2])
 
 

@@ -190,7 +190,7 @@ def test_a_decision_log(opened, spelt):
     with pytest.raises(BanditError, match="line 2: this decision log has format 2, from a newer"):
         opened(lines(DECISION, DECISION | {"format": 2}), skip_bad_lines=True)
     with pytest.raises(BanditError, match="line 2: it is not valid JSON"):
-        opened(lines(DECISION) + "oops")
+        opened(lines(DECISION, DECISION)[:-2] + ",}")
 
 
 @pytest.mark.parametrize("kept", [3, 12, 20, 70])
@@ -200,6 +200,12 @@ def test_a_torn_line_costs_only_its_own_decision(opened, kept, after):
     log = opened(first + torn[:kept] + after + last + torn[:kept])
     assert log.read(0, 9).click.tolist() == [1, 3]
     assert any("2 decision(s) whose line was cut short, from line 2" in note for note in log.notes)
+
+
+def test_a_line_may_be_torn_anywhere(opened):
+    line = lines(DECISION | {"context": {"new": True, "town": "Å", "x": -1.5e-7, "y": None}})
+    log = opened("".join(line[:kept] + "\n" for kept in range(1, len(line))))
+    assert len(log) == 1 and f"left out {len(line) - 2} decision(s)" in log.notes[0]
 
 
 def test_a_decision_that_was_logged_twice_counts_once(tmp_path):

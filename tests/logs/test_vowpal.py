@@ -74,7 +74,7 @@ def test_dsjson(opened, spelt):
     offered = [[f"ad^name={name} size^0{size} size^1:2.0" for name in "pq"] for size in (":2.0", "")]
     assert spelt(log) == [(context, offered[0], offered[0][1], 3, 0.25), (context, offered[1], offered[1][0], 0, 0.25)]
     assert "Skipped 2 event(s)" in log.notes[0]
-    with pytest.raises(BanditError, match="line 1: the label's action '5' is not one of the 2"):
+    with pytest.raises(BanditError, match="line 1: the label's action 5 is not one of the 2"):
         opened(decision(0, 0, _labelIndex=5))
 
 

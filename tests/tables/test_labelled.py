@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from lightning_bandits import limits
 from lightning_bandits.errors import BanditError
+from lightning_bandits.tables.cells import TEXT
 from lightning_bandits.tables.encoder import Encoder
 from lightning_bandits.tables.labelled import read_labelled
 from lightning_bandits.tables.reader import TableFormat
@@ -58,7 +59,7 @@ SAVED = {
 def assert_is_the_clean_table(table):
     assert table.classes == ["NA", "None", "basic"]
     assert [table.classes[label] for label in table.labels] == FRAME["plan"].tolist()
-    expected = FRAME.drop(columns="plan").astype({"city": "category"})
+    expected = FRAME.drop(columns="plan").astype({"city": TEXT}).astype({"city": "category"})
     pd.testing.assert_frame_equal(table.features.rename(columns=str.lower), expected)
 
 
