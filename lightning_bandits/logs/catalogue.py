@@ -13,7 +13,7 @@ from lightning_bandits.logs import items
 from lightning_bandits.logs.checks import Faults
 from lightning_bandits.logs.events import Pools, Reading
 from lightning_bandits.logs.options import LogFormat
-from lightning_bandits.logs.roles import Roles
+from lightning_bandits.logs.roles import Roles, named_columns
 from lightning_bandits.logs.spool import Column, Spool
 from lightning_bandits.logs.versions import Changes, listed_objects
 from lightning_bandits.tables import cells
@@ -80,13 +80,7 @@ class Catalogue:
             described = versions.join(table.drop(columns=versions.columns, errors="ignore"))
             table = pd.concat([described, table.drop(versions.index, errors="ignore")])
         if format.item_features:
-            names = [name for name in table if name.partition(".")[0] in format.item_features]
-            names += [
-                cells.find_column(table, name)
-                for name in format.item_features
-                if not table.filter(like=f"{name}.").size
-            ]
-            table = table[list(dict.fromkeys(names))]
+            table = table[named_columns(table.columns, format.item_features)]
         ignored = set(map(cells.name_key, format.ignore))
         table = table[[name for name in table if cells.name_key(name) not in ignored]]
         reading.item_feature_names, rows = items.encode_items(table, format, self._notes)

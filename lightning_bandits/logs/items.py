@@ -123,7 +123,7 @@ class ItemColumns:
         self.stated, self.suspects = list(dict.fromkeys(stated)), suspects
         self.changing = False
         """Whether a stated column does vary for an item."""
-        self._first = pd.DataFrame(columns=[*self.stated, *suspects], dtype=cells.TEXT)
+        self._first = pd.DataFrame(None, pd.Index([], cells.TEXT), [*self.stated, *suspects], cells.TEXT)
         self._events = 0
 
     def survey(self, frame: pd.DataFrame, item: pd.Series) -> None:

@@ -1,11 +1,12 @@
 """Finding which column of a user's log holds the item, the click and so on."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lightning_bandits.errors import BanditError
 from lightning_bandits.logs.options import LogFormat
-from lightning_bandits.tables.cells import find_column, listed, name_key
+from lightning_bandits.tables.cells import find_column, listed, match_column, name_key
 
 USUAL_NAMES = {
     "item": "item itemid action actionid arm armid article articleid product productid ad adid shown"
@@ -42,6 +43,16 @@ class Roles:
 
 def usual_columns(names: Sequence[str], role: str) -> list[str]:
     return [name for name in names if name_key(name).replace("_", "") in USUAL_NAMES[role].split()]
+
+
+def named_columns(names: Iterable[str], wanted: Iterable[str], optional: bool = False) -> list[str]:
+    """The columns that are `wanted`, in that order. A nested field's name stands for all its parts."""
+    parts = defaultdict(list)
+    for name in names:
+        for end in [*(place for place, letter in enumerate(name) if letter == "."), len(name)]:
+            parts[name[:end]].append(name)
+    found = ((match_column if optional else find_column)(parts, name) for name in wanted)
+    return list(dict.fromkeys(column for name in found if name for column in parts[name]))
 
 
 def holds_lists(name: str, format: LogFormat) -> bool:

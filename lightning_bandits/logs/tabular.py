@@ -1,8 +1,6 @@
 """Logs with named columns: CSV, Parquet, .xlsx, JSON Lines, and the Open Bandit Dataset."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +12,9 @@ from lightning_bandits.logs.catalogue import Catalogue
 from lightning_bandits.logs.checks import BadLines, Faults
 from lightning_bandits.logs.events import ParsedEvents, Reading
 from lightning_bandits.logs.features import Features
-from lightning_bandits.logs.frames import flattened
+from lightning_bandits.logs.frames import CONTEXT, flattened
 from lightning_bandits.logs.options import LogFormat
-from lightning_bandits.logs.roles import find_roles, holds_lists
+from lightning_bandits.logs.roles import find_roles, holds_lists, named_columns
 from lightning_bandits.tables import cells
 
 FrameReader = Callable[[Path, LogFormat, BadLines, list[str]], Iterator[pd.DataFrame]]
@@ -53,10 +51,10 @@ class TableLog:
         self.catalogue.find_ids(self.sources, self.features.frames.spool, exact=decisions.ID in self.columns)
         # A name that the log lacks may be that of a column in the item table, or of a candidate's field.
         elsewhere = bool(format.item_table or self.catalogue.objects)
-        stated = self._named(format.item_features or [], elsewhere)
+        stated = named_columns(self.columns, format.item_features or [], elsewhere)
         unwanted = {*roles.columns().values(), *self.kept.values(), *stated, decisions.ID, decisions.POSITION}
-        unwanted |= set(self._named(format.ignore, elsewhere))
-        wanted = self.columns if format.user_features is None else self._named(format.user_features, optional=False)
+        unwanted |= set(named_columns(self.columns, format.ignore, elsewhere))
+        wanted = self.columns if format.user_features is None else named_columns(self.columns, format.user_features)
         context = [name for name in self.columns if name in wanted and name not in unwanted]
         guessing = format.user_features is None and format.item_features is None
 
@@ -65,21 +63,13 @@ class TableLog:
         item_columns = self.catalogue.find_features(items.ItemColumns(stated, context if guessing else []), times)
         self.context = [name for name in context if name not in item_columns]
         self.notes += self.features.settle("User", without=tuple(self.columns.keys() - self.context))
-        numbers = self.features.number_names
-        commas = [name.removeprefix("context.") for name in self.context if self.features.marks[name] == ","]
-        reading = Reading(self._batches(times), numbers, self.features.flag_names, notes=self.notes)
-        reading = replace(reading, line_word=self.bad_lines.line_word, decimal_commas=commas)
+        names = self.features.number_names, self.features.flag_names
+        reading = Reading(self._batches(times), *names, notes=self.notes, line_word=self.bad_lines.line_word)
+        reading.decimal_commas = [
+            name.removeprefix(CONTEXT) for name in self.context if self.features.marks[name] == ","
+        ]
         self.catalogue.describe(reading)
         return reading
-
-    def _named(self, wanted: Iterable[str], optional: bool) -> list[str]:
-        """The columns of these names. That of a nested field stands for all its parts."""
-        parts = defaultdict(list)
-        for name in self.columns:
-            for end in [*(place for place, letter in enumerate(name) if letter == "."), len(name)]:
-                parts[name[:end]].append(name)
-        found = ((cells.match_column if optional else cells.find_column)(parts, name) for name in wanted)
-        return [column for name in found if name for column in parts[name]]
 
     def _time_reader(self) -> Callable[[int], np.ndarray]:
         """What gives a frame's times, as dates or as numbers according to the whole column."""

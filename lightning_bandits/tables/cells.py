@@ -198,12 +198,14 @@ def read_dates(column: pd.Series, day_first: bool | None = None) -> np.ndarray:
         return _seconds(pd.to_datetime(column, utc=True))
     text = _plain(column)
     text = text.where(text.str.contains(DATE) & (text.str.len() < 50))
-    seconds = _seconds(pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce"))
-    rest = np.isnan(seconds) & text.notna().to_numpy()
-    if rest.any():
-        others = text[rest]
-        day_first = day_comes_first([others]) if day_first is None else day_first
-        dates = pd.to_datetime(others, format="mixed", dayfirst=bool(day_first), utc=True, errors="coerce")
+    day_first = day_comes_first([text]) if day_first is None else day_first
+    # With the year in front, most dates are in the one form that pandas reads quickly.
+    turned = text.str.replace(
+        r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4})\b", r"\3-\2-\1" if day_first else r"\3-\1-\2", regex=True
+    )
+    seconds = _seconds(pd.to_datetime(turned, format="ISO8601", utc=True, errors="coerce"))
+    if (rest := np.isnan(seconds) & text.notna().to_numpy()).any():
+        dates = pd.to_datetime(text[rest], format="mixed", dayfirst=bool(day_first), utc=True, errors="coerce")
         seconds[rest] = _seconds(dates)
     return seconds
 

@@ -9,6 +9,7 @@ from lightning_bandits.errors import BanditError
 from lightning_bandits.logs import frames
 from lightning_bandits.logs.open import open_log
 from lightning_bandits.logs.scaling import LogScaling
+from lightning_bandits.logs.user_rows import user_features
 
 CSV = """\
 time,item,click,propensity,candidates,age,city
@@ -254,6 +255,11 @@ def test_an_item_table_without_a_header_has_its_ids_first(opened, tmp_path):
     assert (log.items, log.item_features.tolist()) == (["3", "7"], [[7, 40], [3, 20.5]])
     with pytest.raises(BanditError, match=r"has none of the log's items. Call its id column 'id'"):
         opened("5.5,8,1\n6.5,4,0\n", **options)
+
+
+def test_new_rows_are_read_with_the_logs_decimal_mark(opened):
+    log = opened("item;click;spend\na;1;0,5\nb;0;1.250\n")
+    assert user_features(pd.DataFrame({"spend": ["2.500"]}), LogScaling.of(log, None).user).tolist() == [[2500]]
 
 
 def test_a_row_of_totals_is_no_event(opened):
