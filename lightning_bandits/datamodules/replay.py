@@ -51,4 +51,4 @@ class ReplayDataModule(BanditDataModule):
         return f"{self.log.fingerprint}/{self.initial}/{self.preprocessing}"
 
     def policy_inputs(self) -> dict[str, Any]:
-        return {"arms": self.log.version_names(), "scaling": asdict(self.scaling)}
+        return {"arms": self.scaling.version_names(self.log), "scaling": asdict(self.scaling)}

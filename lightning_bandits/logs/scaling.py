@@ -1,5 +1,6 @@
 """Turning a log's features into a network's inputs, the way they were in the log it was trained on."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -21,6 +22,8 @@ class Columns:
     scale: list[float]
     decimal_commas: list[str] | None = None
     """The names whose numbers the log wrote with one. The first release did not record them."""
+    newest: dict[str, str] | None = None
+    """Of the items' columns: the checksum of each changing item's newest version."""
 
     def align(self, names: Sequence[str], values: np.ndarray, sparse: bool) -> np.ndarray:
         """Standardised columns in this order. A level or a sparse feature that the other log lacks is 0."""
@@ -61,7 +64,13 @@ class LogScaling:
             centre = sample.mean(0, dtype=np.float64)
             spread = spread * (np.sqrt((sample.var(0, dtype=np.float64) / spread**2).sum()) or 1)
         user = Columns(log.context_names, centre.tolist(), spread.tolist(), log.decimal_commas)
-        return cls(user, Columns(names, mean.tolist(), scale.tolist()))
+        scaling = cls(user, Columns(names, mean.tolist(), scale.tolist()))
+        newest = {
+            item: checksum
+            for (item, checksum), count in zip(scaling._checksums(log), counts[log.version_items], strict=True)
+            if count > 1
+        }
+        return cls(user, replace(scaling.item, newest=newest))
 
     def context(self, names: Sequence[str], values: np.ndarray, sparse: bool = False) -> np.ndarray:
         """A log with no user features gets one constant, so that the network has an input."""
@@ -78,6 +87,19 @@ class LogScaling:
         """(V, f): a row for each of the log's versions of items."""
         identities = [name for name in self.item.names if name.startswith(_IDENTITY)]
         return self.item.align(*_with_identities(log, identities), log.sparse)
+
+    def version_names(self, log: ClickLog) -> list[str]:
+        """What a policy knows each of the log's versions by.
+
+        The version that was an item's newest in training has its bare id, and any other a checksum after that.
+        """
+        versions = self._checksums(log)
+        bare = dict(versions) | (self.item.newest or {})
+        return [item if bare[item] == checksum else f"{item} #{checksum}" for item, checksum in versions]
+
+    def _checksums(self, log: ClickLog) -> list[tuple[str, str]]:
+        rows = zip(log.version_items.tolist(), self.item_features(log), strict=True)
+        return [(log.items[item], f"{zlib.crc32(features.tobytes()):08x}") for item, features in rows]
 
 
 def _with_identities(log: ClickLog, identities: list[str]) -> tuple[list[str], np.ndarray]:
