@@ -61,20 +61,21 @@ def evaluate(log: ClickLog, policy: TargetPolicy | ColumnPolicy) -> Evaluation:
     """Estimate what `policy` would have earned on the log's events."""
     check_evaluable(log, policy)
     chunk_size = max(1, _CHUNK_CELLS // (log.most_candidates + len(log.context_names)))
-    model = None if isinstance(policy, ColumnPolicy) else RewardModel(log, chunk_size)
-    low, span = _reward_scale(log)
-    totals, by_position, leaks, true_reward = Totals(), defaultdict[float, Totals](Totals), LeakFinder(log), 0.0
+    (low, span), leaks, true_reward = _reward_scale(log), LeakFinder(log), 0.0
+    totals, by_position = Totals(), defaultdict[float, Totals](Totals)
+    if isinstance(policy, ColumnPolicy):
+        keys: tuple[str, ...] = ("ips", "snips")
+    else:
+        model, keys = RewardModel(log, chunk_size), ("ips", "snips", "dm", "dr") if log.has_propensities else ("dm",)
     for events in log.chunks(chunk_size):
         rows, reward = np.arange(len(events)), (events.click.astype(float) - low) / span
-        propensity = events.propensity if log.has_propensities else np.inf
         if isinstance(policy, ColumnPolicy):
-            weight = policy.chances_of_shown(log, events) / propensity
+            weight = policy.chances_of_shown(log, events) / events.propensity
             direct = shown = folds = np.zeros(len(events), int)
         else:
-            assert model is not None
             chances, offered = _checked(policy.probabilities_on(log, events), log, events), events.versions
-            weight, item = chances[rows, events.shown] / propensity, offered[rows, events.shown, None]
-            folds = model.folds(events.start + rows)
+            weight = np.nan_to_num(chances[rows, events.shown] / events.propensity)
+            folds, item = model.folds(events.start + rows), offered[rows, events.shown, None]
             direct = (model.expected(folds, events.context, offered, chances) - low) / span
             shown = (model.expected(folds, events.context, item, np.ones(item.shape)) - low) / span
             appeal = model.appeal(folds, offered) / span
@@ -83,12 +84,12 @@ def evaluate(log: ClickLog, policy: TargetPolicy | ColumnPolicy) -> Evaluation:
             true_reward += 0 if events.rates is None else float((chances * events.rates).sum())
         columns = weight, reward, direct, shown, folds, events.extras.get("multiplicity", np.ones(len(events)))
         totals.add(*columns)
-        positions = np.nan_to_num(events.extras.get("position", np.ones(len(events))), nan=1)
-        for position in np.unique(positions)[: _MOST_POSITIONS + 1] if len(by_position) <= _MOST_POSITIONS else ():
-            by_position[position].add(*(column[positions == position] for column in columns))
+        if "position" in events.extras and len(by_position) <= _MOST_POSITIONS:
+            positions = np.nan_to_num(events.extras["position"], nan=1)  # A single choice is a first place.
+            for position in np.unique(positions)[: _MOST_POSITIONS + 1]:
+                by_position[position].add(*(column[positions == position] for column in columns))
 
-    keys = ("ips", "snips") if model is None else ("ips", "snips", "dm", "dr") if log.has_propensities else ("dm",)
-    likely, suspect = leaks.conclude() if model else ([], [])
+    likely, suspect = leaks.conclude() if "dm" in keys else ([], [])
     findings: dict[str, Any] = {
         "likely_leaks": likely,
         "suspect_columns": suspect,

@@ -28,7 +28,8 @@ class RewardModel:
         self._stride = -(-len(log) // min(_SAMPLE_EVENTS, _SAMPLE_CELLS // width))
         context, version, reward = self._sample(log, chunk_size)
         self._item, item = log.version_items, log.version_items[version]
-        features = log.version_features.astype(np.float64)
+        # Features that are up to date for the shown item alone depend on the choice, and would be a leak.
+        features = (log.item_features[self._item] if log.carried_over else log.version_features).astype(np.float64)
         features = (features - features.mean(axis=0)) / np.maximum(features.std(axis=0), 1e-12)
 
         # Items too rare for terms of their own share the last row of the slopes.

@@ -26,7 +26,7 @@ from lightning_bandits.logs.writer import PLAIN_COLUMNS, EventWriter
 logger = logging.getLogger(__name__)
 
 # Raise this whenever the layout changes, or a reader or the generator would give other events.
-_VERSION = 2
+_VERSION = 3
 _SORT_BATCH = 8192
 
 

@@ -55,7 +55,10 @@ class Catalogue:
             described = pd.concat([self._described(number, found.stated) for number in range(self._count)])
             self._changes = Changes(described, np.concatenate([times(number) for number in range(self._count)]))
             self._versions = self._changes.table
-            self._notes.append("Items' features change. One that an event does not show keeps those it last had.")
+            self._notes.append(
+                "Items' features change, but the log has only the shown item's. The others keep those they last had,"
+                " which misleads a policy if they change often."
+            )
         if path := self._format.item_table:
             listed = items.read_item_table(Path(path), self._roles.item, self._format, self._ids)
             if len(unlisted := own.index.difference(listed.index)) == len(own):
@@ -77,12 +80,15 @@ class Catalogue:
                 )
             self._notes.append(f"No column lists the candidates, so all {len(table):,} items count as always on offer.")
         if len(versions):
-            described = versions.join(table.drop(columns=versions.columns, errors="ignore"))
+            described = table.reindex(versions.index).assign(
+                **{name: column.array for name, column in versions.items()}
+            )
             table = pd.concat([described, table.drop(versions.index, errors="ignore")])
         if format.item_features:
             table = table[named_columns(table.columns, format.item_features)]
         ignored = set(map(cells.name_key, format.ignore))
         table = table[[name for name in table if cells.name_key(name) not in ignored]]
+        reading.carried_over = self._changes is not None
         reading.item_feature_names, rows = items.encode_items(table, format, self._notes)
         self._version_of_row = list(map(reading.version, table.index, rows))[: len(versions)]
         self._version_of_object = dict(zip(self.objects, self._version_of_row, strict=False))

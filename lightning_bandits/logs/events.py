@@ -122,6 +122,8 @@ class Reading:
     sparse: bool = False
     decimal_commas: list[str] = field(default_factory=list)
     """Those of `number_names` that are written with one."""
+    carried_over: bool = False
+    """Whether the features of the candidates that were not shown come from other events."""
 
     def version(self, item: str, features: np.ndarray) -> Version:
         """What stands in a pool for an item that has these float64 features now."""

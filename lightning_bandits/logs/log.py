@@ -40,6 +40,8 @@ class ClickLog:
         self.changing = len(self.version_items) > len(self.items)
         self.item_features = self.version_features[np.unique(self.version_items, return_index=True)[1]]
         """(items, f) as each first appears, not standardised. An unknown value is its column's mean."""
+        self.carried_over: bool = facts["carried_over"]
+        """Whether the features of the candidates that were not shown come from other events."""
         self.has_propensities: bool = facts["has_propensities"]
         self.decimal_commas: list[str] = facts["decimal_commas"]
         self.uniform: bool | None = facts["uniform"]

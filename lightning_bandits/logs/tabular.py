@@ -12,7 +12,7 @@ from lightning_bandits.logs.catalogue import Catalogue
 from lightning_bandits.logs.checks import BadLines, Faults
 from lightning_bandits.logs.events import ParsedEvents, Reading
 from lightning_bandits.logs.features import Features
-from lightning_bandits.logs.frames import CONTEXT, flattened
+from lightning_bandits.logs.frames import CONTEXT, flattened, table_frames
 from lightning_bandits.logs.options import LogFormat
 from lightning_bandits.logs.roles import find_roles, holds_lists, named_columns
 from lightning_bandits.tables import cells
@@ -31,8 +31,10 @@ class TableLog:
         self.features, self.sources = Features(format.decimal, format.max_levels), list[int]()
         for source, path in enumerate(paths):
             for frame in read_frames(path, format, self.bad_lines, self.notes):
-                frame = decisions.known_keys(frame, path, keep)
-                self.features.survey(flattened(frame, whole=lambda name: holds_lists(name, format)))
+                frame = flattened(decisions.known_keys(frame, path, keep), whole=lambda name: holds_lists(name, format))
+                if not self.sources and read_frames is table_frames:  # A misnamed column should not cost a long wait.
+                    find_roles(list(frame), format, str(path))
+                self.features.survey(frame)
                 self.sources.append(source)
         if not self.sources:
             raise BanditError(f"There are no events in {paths[0]}.")
@@ -40,9 +42,10 @@ class TableLog:
         self.roles = find_roles(list(self.columns), format, str(paths[0]))
         self.notes.append(f"Columns: {', '.join(f'{role} {name!r}' for role, name in self.roles.columns().items())}.")
         self.kept = {f"column:{name}": cells.find_column(self.columns, name) for name in keep}
-        usual_position = decisions.POSITION if decisions.POSITION in self.columns else "position"
-        self.position = (cells.find_column if format.position else cells.match_column)(
-            self.columns, format.position or usual_position
+        self.position = cells.match_column(self.columns, decisions.POSITION) or (
+            cells.find_column(self.columns, format.position)
+            if format.position
+            else cells.match_column(self.columns, "position")
         )
 
     def read(self) -> Reading:
@@ -108,7 +111,7 @@ class TableLog:
             cause = "the time {} is neither a date nor a number (--data.ignore leaves a column out)"
             faults.add(~np.isfinite(time), cause, self.columns[self.roles.time][number].iloc)
         extras = {key: self._shares(self.columns[name][number]) for key, name in self.kept.items()}
-        if self.position and self.position in self.features.marks:
+        if self.position in self.features.marks:
             extras["position"] = self._numbers(self.columns[self.position][number])
         source, line = np.full(len(time), self.sources[number]), outcome.index.to_numpy()
         return ParsedEvents(source, line, time, numbers, flags, pools, pool, shown, rewards, propensities, extras)

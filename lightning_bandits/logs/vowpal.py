@@ -18,18 +18,18 @@ SAMPLE_LINES = 20_000
 """The first label may be a long way down."""
 
 _LABEL = re.compile(r"\s*(?:\d+\s+)*(\w+):[-+.\w]+(?::([-+.\w]*))?(?:\s+[^|]*)?\|")
+_SHARED = re.compile(r"\s*shared(\s+'\S*|\s+\S+(?=\|))?\s*\|")
 _PROBABILITY = re.compile(r"0?\.\d+|1(\.0*)?|[\d.]+e-\d+")
 _EXPECTED = "expected `action:cost:probability tag |namespace features`, or the part from the bar"
 
 
 def recognises(lines: list[str]) -> bool:
-    """A table of times between bars, such as `10:30:00|a`, has no probabilities."""
-    starts = {line.partition("|")[0].strip().partition(" ")[0] for line in lines if "|" in line or not line.strip()}
-    labels = [label[2] or "" for label in map(_LABEL.match, lines) if label]
+    """A table's line may start with a time, such as `10:30:00|a`, but that has no probability and no shared line."""
+    filled = [line for line in lines if line.strip()]
+    labels = [label[2] or "" for label in map(_LABEL.match, filled) if label]
     likely = sum(1 for probability in labels if _PROBABILITY.fullmatch(probability))
-    return any(re.match(r"\s*shared(\s+'\S*|\s+\S+(?=\|))?\s*\|", line) for line in lines[:200]) or (
-        likely > len(labels) / 2 or ("" in starts and bool(labels))
-    )
+    bare = any(line.lstrip().startswith("|") for line in filled[:200])
+    return any(map(_SHARED.match, filled[:200])) or likely > len(labels) / 2 or (bare and bool(labels))
 
 
 def read(paths: list[Path], format: LogFormat) -> Reading:

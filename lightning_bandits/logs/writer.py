@@ -146,7 +146,10 @@ class EventWriter:
             "fingerprint": hashlib.sha256(b"".join(content)).hexdigest()[:16],
             "truth": reading.truth if same_items else None,
             "extras": self.extras,
-            **{name: getattr(reading, name) for name in ("notes", "line_word", "sparse", "decimal_commas")},
+            **{
+                name: getattr(reading, name)
+                for name in ("notes", "line_word", "sparse", "decimal_commas", "carried_over")
+            },
         }
         self.columns.finish(names | facts, {"numbers": dtype, "click": reward_dtype})
 

@@ -6,6 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from lightning_bandits.evaluation.estimators import evaluate
+from lightning_bandits.evaluation.policies import UniformPolicy
+
 
 def offered(log, column=0):
     """Each event's candidates, with one feature of each."""
@@ -22,6 +25,25 @@ def test_the_shown_item_has_its_own_features_and_the_others_their_latest(opened)
     log = opened("\n".join(["time,item,click,price", *rows]), item_features="price")
     assert log.items == ["a", "b"]
     assert [tuple(event.values()) for event in offered(log)] == [(2, 5), (2, 5), (3, 5), (3, 7), (3, 7), (2, 7)]
+
+
+def test_changing_columns_join_an_item_table(opened, tmp_path):
+    (tmp_path / "items.csv").write_text("id,size\nb,20\na,10\n")
+    log = opened(
+        "item,click,price\nb,0,5\na,0,2\nb,1,6\n", item_features="size,price", item_table=str(tmp_path / "items.csv")
+    )
+    assert offered(log, 0) == [{"a": 10, "b": 20}] * 3
+    assert offered(log, 1) == [{"a": 2, "b": 5}, {"a": 2, "b": 5}, {"a": 2, "b": 6}]
+
+
+def test_features_known_for_the_shown_item_alone_do_not_bias_doubly_robust(opened):
+    """The log favours the item that fits, so the features last seen are better than those of the item passed over."""
+    random = np.random.default_rng(0)
+    fitting, favoured = random.integers(2, size=3000), random.random(3000) < 0.8
+    frame = pd.DataFrame({"item": np.where(favoured, fitting, 1 - fitting), "fit": favoured * 1, "click": favoured * 1})
+    log = opened(frame.assign(propensity=np.where(favoured, 0.8, 0.2)).to_csv(index=False), item_features="fit")
+    estimate = evaluate(log, UniformPolicy()).estimates["dr"]
+    assert estimate.low < 0.5 < estimate.high
 
 
 def test_r6a(opened):

@@ -53,6 +53,12 @@ def test_single_lines(opened, spelt, between):
     assert "Skipped 2 event(s) that have no label" in log.notes[0]
 
 
+@pytest.mark.parametrize("separator", "\t|")
+def test_a_table_that_starts_with_times_is_not_taken_for_labels(opened, separator):
+    rows = ["clock item click candidates", "10:30 a 1 a", "", '10:31:05 b 0 "a|b"']
+    assert opened("\n".join(rows).replace(" ", separator)).items == ["a", "b"]
+
+
 def test_features_can_be_ignored_by_name_or_namespace(opened):
     assert opened(TEXT, ignore="User^age,device").context_names == ["User^name=Tom"]
     assert opened(TEXT, ignore="User").context_names == ["device=phone"]
