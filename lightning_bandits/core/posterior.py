@@ -21,7 +21,6 @@ from the whole history after each refit."""
 
 _ROUNDS_AT_ONCE = 512  # a large batch is scored in pieces that stay in cache, and that a team can share
 _EXAMPLES_AT_ONCE = 4096
-_BULK = 16_384  # rounds in a batch
 
 
 class Posterior:
@@ -102,7 +101,7 @@ class Posterior:
     def _pieces(self, count: int, first: int) -> Iterable[tuple[slice, Randomness]]:
         """This member's pieces of a batch that starts at round `first`, each with a stream of its own."""
         for start in range(0, count, _ROUNDS_AT_ONCE)[self.team.share()]:
-            yield slice(start, start + _ROUNDS_AT_ONCE), self.random.fork(first + start, count >= _BULK)
+            yield slice(start, start + _ROUNDS_AT_ONCE), self.random.fork(first + start)
 
     def _choose_pieces(self, network: Network, rounds: Rounds, pieces: Iterable[tuple[slice, Randomness]]) -> Selection:
         action, std = self._poison.new_zeros(2, len(self.seeds), len(rounds), dtype=torch.float64)

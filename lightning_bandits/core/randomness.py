@@ -46,9 +46,9 @@ class Draws(ABC, Generic[Numbers]):
         """Float64 numbers in [0, 1)."""
         return self._take("uniform", shape)
 
-    @abstractmethod
     def chance(self, probability: float, *shape: int) -> Numbers:
         """True with the probability, rounded to 2^-16: dropout needs many draws and few bits."""
+        return self._take("bits", shape) <= round(probability * 2**16) - 2**15 - 1
 
     @abstractmethod
     def _take(self, kind: str, shape: tuple[int, ...]) -> Numbers: ...
@@ -58,9 +58,6 @@ class _OnHost(Draws[np.ndarray]):
     def __init__(self, stream: "Randomness") -> None:
         self._stream = stream
 
-    def chance(self, probability: float, *shape: int) -> np.ndarray:
-        return self._stream.chance_array(probability, *shape)
-
     def _take(self, kind: str, shape: tuple[int, ...]) -> np.ndarray:
         return self._stream.as_array(kind, *shape)
 
@@ -68,15 +65,10 @@ class _OnHost(Draws[np.ndarray]):
 class Randomness(Draws[Tensor]):
     """Draws with a leading seed axis. A seed gets the same numbers on any device, beside any others.
 
-    Block n of a stream is a function of the seed, the name and n, so the state is a few integers. A stream
-    that is `in_bulk` lasts for one piece of a large batch, and takes dropout's bits from a faster generator.
+    Block n of a stream is a function of the seed, the name and n, so the state is a few integers.
     """
 
-    def __init__(
-        self, seeds: Sequence[int], name: str, device: torch.device | str = "cpu", in_bulk: bool = False
-    ) -> None:
-        self._in_bulk = in_bulk
-        self._bulk: list[np.random.SFC64] = []
+    def __init__(self, seeds: Sequence[int], name: str, device: torch.device | str = "cpu") -> None:
         self.seeds, self.name, self.device = list(seeds), name, torch.device(device)
         self._cursors = {kind: [0, 0, 0] for kind in _FILLS}  # block number, its size, numbers used
         self._blocks: dict[str, np.ndarray] = {}
@@ -88,20 +80,6 @@ class Randomness(Draws[Tensor]):
         start = self._advance(kind, count)
         return self._blocks[kind][:, start : start + count].reshape(len(self.seeds), *shape)
 
-    def chance(self, probability: float, *shape: int) -> Tensor:
-        return torch.from_numpy(self.chance_array(probability, *shape)).to(self.device, non_blocking=True)
-
-    def chance_array(self, probability: float, *shape: int) -> np.ndarray:
-        highest, count = round(probability * 2**16) - 2**15 - 1, math.prod(shape)
-        if not self._in_bulk:
-            return self.as_array("bits", *shape) <= highest
-        self._bulk = self._bulk or [np.random.SFC64(seed) for seed in self.block_seeds("bits", 0)]
-        kept = np.empty((len(self.seeds), count), np.bool_)
-        for source, row in zip(self._bulk, kept, strict=True):
-            np.less_equal(source.random_raw(-(-count // 4)).view(np.int16)[:count], highest, out=row)
-        self._cursors["bits"][0] += 1
-        return kept.reshape(len(kept), *shape)
-
     @property
     def arrays(self) -> Draws[np.ndarray]:
         """The same stream as NumPy arrays, which cost a round far less than tensors do."""
@@ -111,9 +89,9 @@ class Randomness(Draws[Tensor]):
         """For each seed, what PyTorch's generator starts from to fill a block. The first block is 1."""
         return [_mix(seed, f"{self.name}/{kind}/{block}") for seed in self.seeds]
 
-    def fork(self, label: object, in_bulk: bool = False) -> "Randomness":
+    def fork(self, label: object) -> "Randomness":
         """An independent stream, which does not advance this one."""
-        return Randomness(self.seeds, f"{self.name}/{label}", self.device, in_bulk)
+        return Randomness(self.seeds, f"{self.name}/{label}", self.device)
 
     def state_dict(self) -> dict[str, Any]:
         return {kind: list(cursor) for kind, cursor in self._cursors.items()}

@@ -6,9 +6,8 @@ from lightning_bandits.core.randomness import Randomness
 from lightning_bandits.io import recycling
 
 
-@pytest.mark.parametrize("in_bulk", [False, True])
-def test_arrays_and_tensors_are_one_stream_with_the_stated_chance(in_bulk):
-    tensors, arrays = (Randomness(seeds, "test", in_bulk=in_bulk) for seeds in ([1, 2], [2]))
+def test_arrays_and_tensors_are_one_stream_with_the_stated_chance():
+    tensors, arrays = (Randomness(seeds, "test") for seeds in ([1, 2], [2]))
     for _ in range(3):
         assert torch.equal(tensors.normal(3, 900)[1:], torch.from_numpy(arrays.arrays.normal(3, 900)))
         kept = tensors.chance(0.3, 50_000)

@@ -124,30 +124,48 @@ def _choose_with_dropout(
 ) -> Selection | None:
     assert rounds.arms is not None
     widths, arms = [layer.outputs for layer in network.layers[:-1]], rounds.arms.numpy()
-    if min(widths) < 2:
+    if min(widths) < 2 or not 0 <= (known := _distinct(arms)).min() <= known.max() < network.embedding.shape[1]:
         return None
     from lightning_bandits.kernels.replay.dropout import mean_of_passes
+    from lightning_bandits.kernels.replay.lanes import LANES
 
-    (users, catalogues), models = dropout_tables(network, rounds.context), as_models(network, network.weights)
-    action, gain = torch.zeros(arms.shape[:2], dtype=torch.long, device="cpu"), 1 / (1 - explorer.rate)
-    for part, random in pieces:
-        items, dropout = _by_seed(arms[:, part]), Dropout(explorer.rate, random)
-        pairs, scores = items[0].size, np.empty((len(models), *items[0].shape), users.dtype)
-        kept = [
+    def tiles(dropout: Dropout, depth: int, pairs: int) -> np.ndarray:
+        width = widths[depth]
+        mask = (
             dropout.as_array(width, pairs)
             if not depth or is_narrow(width, pairs)
-            else dropout.as_array(pairs, width).mT.copy()
-            for _ in range(explorer.passes)
-            for depth, width in enumerate(widths)
-        ]
+            else dropout.as_array(pairs, width).mT
+        )
+        mask = np.pad(mask, ((0, 0), (0, 0), (0, -pairs % LANES))) if pairs % LANES else mask
+        return np.ascontiguousarray(mask).view(np.uint8).reshape(len(mask), -1, LANES)
+
+    (users, catalogues), models = dropout_tables(network, rounds.context), as_models(network, network.weights)
+    action, gain = np.zeros(arms.shape[:2], np.int64), 1 / (1 - explorer.rate)
+    for part, random in pieces:
+        items, dropout = _by_seed(arms[:, part].view(np.uint64)), Dropout(explorer.rate, random)
+        scores = np.zeros((len(models), *items[0].shape), users.dtype)
+        kept = [tiles(dropout, depth, items[0].size) for _ in range(explorer.passes) for depth in range(len(widths))]
         for seed, model in enumerate(models):
-            own = tuple(mask[seed] for mask in kept)
-            mean_of_passes(model, users[seed, part], catalogues[seed], items[seed], own, gain, scores[seed].ravel())
+            own, columns = tuple(mask[seed] for mask in kept), users[seed, part].T.copy()
+            mean_of_passes(model, columns, catalogues[seed], items[seed], own, gain, scores[seed])
         if not np.isfinite(scores.sum()):
             raise FloatingPointError
-        mask = None if rounds.mask is None else rounds.mask[:, part]
-        action[:, part] = choose(torch.from_numpy(scores), mask, explorer.ties(random, *items[0].shape)).squeeze(2)
-    return Selection(action)
+        action[:, part] = _highest(scores, None if rounds.mask is None else rounds.mask[:, part], explorer, random)
+    return Selection(torch.from_numpy(action))
+
+
+def _highest(scores: np.ndarray, mask: Tensor | None, explorer: Explorer, random: Randomness) -> np.ndarray:
+    """The numbers for ties are a piece's last, so they are drawn only if there is one."""
+    offered = scores if mask is None else np.where(mask.numpy(), scores, -np.inf)
+    best = offered.argmax(2, keepdims=True)
+    if np.count_nonzero(offered == np.take_along_axis(offered, best, 2)) > best.size:
+        best = choose(torch.from_numpy(scores), mask, explorer.ties(random, *scores.shape[1:])).numpy()
+    return best[:, :, 0]
+
+
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """Without the axes along which it merely repeats."""
+    return values[tuple(slice(None if stride else 1) for stride in values.strides)]
 
 
 def _by_seed(values: np.ndarray) -> list[np.ndarray]:

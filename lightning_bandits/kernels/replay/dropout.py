@@ -1,9 +1,11 @@
 """MC-Dropout's scores. A lane is a pair of an event and a candidate, which is how the masks lie in memory."""
 
+from typing import Any
+
 import numpy as np
 
 from lightning_bandits.kernels.jit import kernel, part
-from lightning_bandits.kernels.replay.lanes import LANES, if_above, load, spread, store
+from lightning_bandits.kernels.replay.lanes import LANES, if_above, if_set, load, spread, store
 from lightning_bandits.kernels.replay.layers import new_tile
 from lightning_bandits.kernels.replay.model import Model
 
@@ -18,51 +20,67 @@ def mean_of_passes(
     gain: float,
     scores: np.ndarray,
 ) -> None:
-    """Fill in the (B K,) scores. `kept` has a (width, B K) mask for each hidden layer of each pass in turn.
+    """Add to (B, K) zeros. `kept` has a mask for each hidden layer of each pass in turn, as tiles unit by unit.
 
-    A row of `users` or of `catalogue` holds its part of the first layer, and then its side of the item's head.
+    A column of `users` or of `catalogue` holds its part of the first layer, and then its side of the item's head.
     """
     tile, (width, joined), depth = new_tile(model), model.weights[0].shape, len(model.weights) - 1
-    first, total = np.zeros((width, LANES), tile.dtype), np.zeros((1, LANES), tile.dtype)
-    passes, gain, items, candidates = len(kept) // depth, tile.dtype.type(gain), arms.ravel(), arms.shape[1]
-    for start in range(0, len(scores), LANES):
-        count, event = min(LANES, len(scores) - start), start // candidates
-        for lane in range(count):
-            event += start + lane >= (event + 1) * candidates
-            item, head = items[start + lane], tile.dtype.type(0)
-            if not 0 <= item < len(catalogue):
-                raise IndexError("A candidate's number is not among the network's items.")
-            for unit in range(width):
-                first[unit, lane] = users[event, unit] + catalogue[item, unit]
-            for column in range(width, users.shape[1]):
-                head += users[event, column] * catalogue[item, column]
-            scores[start + lane] = head
-        store(total, 0, 0)
-        for turn in range(passes):
-            for unit in range(width):
-                store(tile, joined + unit, load(first, unit))
-            at = joined
-            for layer in range(1, depth + 1):
-                weight, bias, mask = model.weights[layer], model.biases[layer], kept[turn * depth + layer - 1]
-                outputs, inputs = weight.shape
-                for unit in range(inputs):
-                    if count == LANES:  # a length that the compiler knows
-                        _drop(tile[at + unit], mask[unit, start:], LANES)
-                    else:
-                        _drop(tile[at + unit], mask[unit, start:], count)
-                    store(tile, at + unit, gain * if_above(0, load(tile, at + unit), 0, load(tile, at + unit)))
-                for unit in range(outputs):
-                    value = spread(bias[unit])
-                    for column in range(inputs):
-                        value += weight[unit, column] * load(tile, at + column)
-                    store(tile, at + inputs + unit, value)
-                at += inputs
-            store(total, 0, load(total, 0) + load(tile, at))
-        for lane in range(count):
-            scores[start + lane] += total[0, lane] / passes
+    passes, gain, candidates = len(kept) // depth, tile.dtype.type(gain), arms.shape[1]
+    tiles, output = len(kept[0]) // width, np.zeros((1, LANES), tile.dtype)
+    first = np.zeros((width * candidates, LANES), tile.dtype)  # of LANES events, whose pairs fill K tiles
+    by_pair, flat = first.reshape(width, LANES, candidates), scores.reshape(-1)
+    for start in range(0, len(arms), LANES):
+        count = min(LANES, len(arms) - start)
+        _first_layer(users, catalogue, arms, start, count, by_pair, scores)
+        for own in range(-(-count * candidates // LANES)):
+            at, total = start // LANES * candidates + own, spread(tile.dtype.type(0))
+            for turn in range(passes):
+                for unit in range(width):
+                    value = _rectified(gain * load(first, unit * candidates + own))
+                    store(tile, joined + unit, if_set(kept[turn * depth], unit * tiles + at, value))
+                row = joined
+                for layer in range(1, depth + 1):
+                    weight, bias = model.weights[layer], model.biases[layer]
+                    outputs, inputs = weight.shape
+                    for unit in range(outputs):
+                        value = spread(bias[unit])
+                        for column in range(inputs):
+                            value += weight[unit, column] * load(tile, row + column)
+                        if layer == depth:
+                            total += value
+                        else:
+                            value = if_set(kept[turn * depth + layer], unit * tiles + at, _rectified(gain * value))
+                            store(tile, row + inputs + unit, value)
+                    row += inputs
+            store(output, 0, total * tile.dtype.type(1 / passes))
+            pairs = flat[at * LANES : (at + 1) * LANES]
+            for lane in range(len(pairs)):
+                pairs[lane] += output[0, lane]
 
 
 @part
-def _drop(values: np.ndarray, kept: np.ndarray, count: int) -> None:
-    for lane in range(count):
-        values[lane] *= values.dtype.type(kept[lane])
+def _first_layer(
+    users: np.ndarray,
+    catalogue: np.ndarray,
+    arms: np.ndarray,
+    start: int,
+    count: int,
+    first: np.ndarray,
+    scores: np.ndarray,
+) -> None:
+    """Some events' (width, events, K) first layer. Their scores begin as the heads' part."""
+    for row in range(len(catalogue)):
+        of_items = catalogue[row]
+        for event in range(start, start + count):
+            of_user, items = users[row, event], arms[event]
+            if row < len(first):
+                for at in range(len(items)):
+                    first[row, event - start, at] = of_user + of_items[items[at]]
+            else:
+                for at in range(len(items)):
+                    scores[event, at] += of_user * of_items[items[at]]
+
+
+@part
+def _rectified(value: Any) -> Any:
+    return if_above(0, value, 0, value)

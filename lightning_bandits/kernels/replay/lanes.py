@@ -126,6 +126,17 @@ def if_above(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Typed:
 
 
 @intrinsic
+def if_set(_: Any, flags: Any, row: Any, value: Lanes) -> Typed:
+    """The value in the lanes where a tile of bytes has no 0 in that row, and 0 in the others."""
+
+    def write(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        own = builder.load(_row(context, builder, flags, *values[:2]), align=1)
+        return builder.select(builder.icmp_unsigned("!=", own, own.type(None)), values[2], values[2].type(None))
+
+    return value(flags, types.intp, value), write
+
+
+@intrinsic
 def outer(_: Any, left: Any, starts: Any, step: Any, right: Any, row: Any) -> Typed:
     """Lane SIDE * a + b is left.flat[starts[a] + step] * right[row, b]."""
     assert left.layout == starts.layout == right.layout == "C"

@@ -57,9 +57,8 @@ def dropout_tables(network: EmbeddingMLP, context: Tensor) -> tuple[np.ndarray, 
     heads, first, bias = _heads(network), network.layers[0].weight, network.user.named()["bias"]
     user = torch.stack([torch.addmm(*parts) for parts in zip(bias, context, network.user.weight.mT, strict=True)])
     sides = [user @ first[:, :, : user.shape[2]].mT, user, torch.ones_like(user[..., :1])]
-    return torch.cat(sides if heads.numel() else sides[:1], 2).numpy(), torch.cat(
-        [network.item_parts(), heads], 2
-    ).numpy()
+    users, catalogue = torch.cat(sides if heads.numel() else sides[:1], 2), torch.cat([network.item_parts(), heads], 2)
+    return users.numpy(), catalogue.mT.contiguous().numpy()
 
 
 def _heads(network: EmbeddingMLP) -> Tensor:
