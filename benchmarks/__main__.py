@@ -7,7 +7,22 @@ import os
 import subprocess
 import sys
 
-NAMES = ["rounds", "gradients", "replay", "parsing", "serving", "scaling", "vowpal", "commands", "table5"]
+NAMES = [
+    "rounds",
+    "gradients",
+    "replay",
+    "parsing",
+    "serving",
+    "scaling",
+    "vowpal",
+    "release",
+    "untuned",
+    "bakeoff",
+    "verdicts",
+    "candidates",
+    "new_items",
+    "stores",
+]
 
 environment = os.environ | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "OMP_NUM_THREADS": "1"}
 for name in sys.argv[1:] or NAMES:

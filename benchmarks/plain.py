@@ -36,7 +36,7 @@ def play_table(features: Tensor, labels: Tensor, recipe: Algorithm, rounds: int,
         with torch.no_grad():
             hidden = body(row)
             phi = torch.cat([hidden, one]).double()
-            arm = int(torch.normal(last(hidden), (recipe.nu * (inverse @ phi @ phi)).sqrt().float()).argmax())
+            arm = int(torch.normal(last(hidden), (recipe.relative_nu * (inverse @ phi @ phi)).sqrt().float()).argmax())
         played[t], rewards[t] = arm, float(arm == answers[t])
         batch = torch.randint(t + 1, (recipe.refit.batch_size,))
         batch[0] = t

@@ -59,7 +59,7 @@ class PlainReplay:
         mean, hidden, own = self.model(users.repeat_interleave(items.shape[1], 0), items.flatten())
         phi = functional.pad(hidden, (0, 1), value=1.0)
         variance = (phi @ self.shared.inverse() * phi).sum(1) + (own.square() / self.own[items.flatten()]).sum(1)
-        scores = torch.normal(mean, (self.recipe.nu * variance).sqrt()).view_as(items)
+        scores = torch.normal(mean, (float(self.recipe.nu) * variance).sqrt()).view_as(items)
         return scores.masked_fill(~mask, -torch.inf).argmax(1)
 
     def learn(self, *fresh: Tensor) -> None:

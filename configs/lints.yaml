@@ -1,7 +1,7 @@
 # LinTS: Thompson sampling around exact ridge regression, with a model per arm on a table.
 extends: plugts.yaml
 algorithm: lints
-nu: 0.003
+relative_nu: 0.003
 network:
   hidden: []
 explorer:

@@ -1,6 +1,6 @@
 # LinUCB, whose alpha is the root of nu.
 extends: lints.yaml
 algorithm: linucb
-nu: 0.03
+relative_nu: 0.03
 explorer:
   rule: ucb

@@ -1,7 +1,7 @@
 # LMC-TS: Langevin steps draw the weights of PlugTS's network, and the choice is greedy.
 extends: plugts.yaml
 algorithm: lmcts
-nu: 0.1   # the temperature, 1 / beta
+relative_nu: 0.1   # the temperature, 1 / beta
 explorer:
   rule: greedy
 refit:

@@ -1,6 +1,6 @@
 # NeuralUCB: one deviation above the mean. --explorer.rule ucb works with any of the feature maps.
 extends: neuralts.yaml
 algorithm: neuralucb
-nu: 0.01
+relative_nu: 0.01
 explorer:
   rule: ucb

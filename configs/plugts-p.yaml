@@ -1,6 +1,6 @@
 # PlugTS-P: one scalar in place of the matrix Z.
 extends: plugts.yaml
 algorithm: plugts-p
-nu: 0.03
+relative_nu: 0.03
 explorer:
   precision: scalar

@@ -4,7 +4,8 @@ algorithm: plugts
 seeds: 8
 loss: squared
 lambda: 1     # the prior precision, and the pull towards the starting weights
-nu: 0.003     # a score's variance is nu phi' Z^-1 phi
+nu: auto      # a score's variance is nu phi' Z^-1 phi; auto learns the rewards' scale
+relative_nu: 0.003   # nu, where a low reward is 0 and a high one 1
 network:
   hidden: [100]
 explorer:

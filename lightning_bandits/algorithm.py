@@ -59,10 +59,19 @@ class ExplorerSettings(Settings):
     """For the rule dropout: the rate, both in scoring and in refits."""
     passes: Count = 3
     """For the rule dropout: how many forward passes are averaged."""
+    floor: NonNegative | None = None
+    """With nu auto and rewards of more than two values: by round t, each of K arms is played this times sqrt(t) / K
+    times. By default 5, and 0 for the rule greedy or an explorer of your own."""
     class_path: str | None = None
     """Your own Explorer, as package.module.Class, in place of a rule."""
     init_args: Arguments = {}
     """Its arguments."""
+
+    @property
+    def least_plays(self) -> float:
+        if self.floor is not None:
+            return self.floor
+        return 0.0 if self.rule == "greedy" or self.class_path else 5.0
 
 
 class RefitSettings(Settings):
@@ -117,8 +126,11 @@ class Algorithm(Settings):
     """logistic is for rewards between 0 and 1; scores are then drawn on the logit."""
     lam: Positive = Field(default=1.0, alias="lambda")
     """The prior precision, and the weight of the penalty towards w_1."""
-    nu: NonNegative = 0.003
-    """A score's variance is nu phi' Z^-1 phi."""
+    nu: Annotated[NonNegative | Literal["auto"], Field(union_mode="left_to_right")] = "auto"
+    """A score's variance is nu phi' Z^-1 phi. auto learns the rewards' scale as they come, for the refit and the
+    prior too. A number is in the rewards' own units, and leaves them as they are."""
+    relative_nu: NonNegative = 0.003
+    """With nu auto: its value in the learned units, in which a low reward is 0 and a high one 1."""
     gamma: Positive | None = None
     """The paper's other spelling, used in place of lambda: lambda = gamma m, for width m."""
     tau: NonNegative | None = None
@@ -129,8 +141,14 @@ class Algorithm(Settings):
 
     def lambda_and_nu(self, width: int) -> tuple[float, float]:
         lam = self.lam if self.gamma is None else self.gamma * width
-        nu = self.nu if self.tau is None else self.tau**2 * lam / width
+        nu = self.relative_nu if self.nu == "auto" else self.nu
+        nu = nu if self.tau is None else self.tau**2 * lam / width
         return lam, nu * lam if self.explorer.scale_by_lambda else nu
+
+    @property
+    def learns_scale(self) -> bool:
+        """The logistic loss has a scale already."""
+        return self.nu == "auto" and self.tau is None and self.loss == "squared"
 
     @property
     def class_paths(self) -> list[str]:

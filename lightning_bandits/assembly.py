@@ -1,6 +1,7 @@
 """Building an agent from an algorithm's settings."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -14,6 +15,7 @@ from lightning_bandits.config.class_paths import construct, find_class, instanti
 from lightning_bandits.core.agent import Agent
 from lightning_bandits.core.contracts import Brief, Explorer, Kernel, Network, Refit
 from lightning_bandits.core.features import choose_layers
+from lightning_bandits.core.floor import Floor
 from lightning_bandits.core.history import History
 from lightning_bandits.core.losses import LOSSES
 from lightning_bandits.core.networks.blocks import BlockMLP
@@ -25,6 +27,7 @@ from lightning_bandits.core.precision import make_precision
 from lightning_bandits.core.refit.gradient import GradientRefit
 from lightning_bandits.core.refit.own import OptimizerRefit
 from lightning_bandits.core.refit.ridge import RidgeRefit
+from lightning_bandits.core.scale import RewardScale
 from lightning_bandits.core.team import ALONE, Team
 from lightning_bandits.core.types import Problem
 from lightning_bandits.errors import BanditError
@@ -60,6 +63,9 @@ def build_agent(
     timing, discount = settings.explorer.timing, settings.explorer.discount
     solver = _refit(settings, brief, refit, kernel)
     agent = Agent(network, explorer, solver, history, seeds, timing, discount, team, kernel)
+    agent.scale = RewardScale(len(seeds), history.window, agent.device) if settings.learns_scale else None
+    if agent.scale is not None and brief.problem.is_table and (plays := settings.explorer.least_plays):
+        agent.posterior.floor = Floor(plays, brief.problem.arms, agent.scale)
     agent.checks_rewards = settings.loss == "logistic"
     return agent
 
@@ -75,6 +81,8 @@ def build_network(
     """The network that the settings describe, or your `own`, once for each seed."""
     if settings.loss == "logistic" and problem.unit_rewards is False:
         raise BanditError("The logistic loss needs rewards between 0 and 1. Set --loss squared for this data.")
+    if settings.learns_scale:
+        problem = replace(problem, typical_reward=1 / problem.arms)  # as if one arm paid a high reward
     if isinstance(own, Network):
         network = own.to(device, dtype)
     elif own is not None or settings.network.class_path is not None:

@@ -82,14 +82,13 @@ class BanditModule(RunModule):
             rounds = (Rounds(None, rounds) if agent.network.problem.candidate_size else Rounds(rounds)).map(
                 self._for_seeds
             )
-        return agent.acting(rounds)
+        return agent.acting(rounds) if agent.scale is None else agent.scale.in_rewards(agent.acting(rounds))
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         """The callback has chosen. Get the feedback, and refit on the history with it."""
         assert batch.selection is not None
         agent, feedback = self._playing, self._play(batch, self.board)
-        batch.examples = played_examples(batch.rounds, batch.selection.action, feedback)
-        agent.remember(batch.examples)
+        batch.examples = agent.remember(played_examples(batch.rounds, batch.selection.action, feedback))
         self.optimizers().step(history=agent.history, fresh=batch.examples, team=agent.posterior.team)  # type: ignore[union-attr]
         self.reports.after(batch, agent, self.trainer)
 

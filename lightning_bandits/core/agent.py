@@ -10,9 +10,11 @@ from lightning_bandits.core.contracts import NO_KERNEL, Explorer, Kernel, Networ
 from lightning_bandits.core.history import History
 from lightning_bandits.core.posterior import Posterior, Timing
 from lightning_bandits.core.randomness import Randomness
+from lightning_bandits.core.scale import RewardScale
 from lightning_bandits.core.state import restore
 from lightning_bandits.core.team import ALONE, Team
 from lightning_bandits.core.types import Examples, Feedback, Rounds, Selection, check_unit_rewards
+from lightning_bandits.errors import BanditError
 
 
 def _of_posterior(name: str) -> Any:
@@ -37,6 +39,8 @@ class Agent:
         kernel: Compiled arithmetic for choosing and for Z.
     """
 
+    scale: RewardScale | None = None
+    """With one, the history, the network and the explorer know rewards in its units only."""
     checks_rewards = False
     """Whether to refuse a reward outside 0 to 1, as the logistic loss must."""
 
@@ -71,18 +75,26 @@ class Agent:
 
     def fit(self, examples: Examples) -> None:
         """Add the examples to the history and refit the network."""
+        examples = self.remember(examples)
         self.posterior.before_refit(self.acting, examples)
-        self.remember(examples)
         if self.refit is not None and len(self.history):
             self.refit.run(self.history, examples, self.team)
 
-    def remember(self, examples: Examples) -> None:
-        """Add the examples to the history."""
+    def remember(self, examples: Examples) -> Examples:
+        """Add the examples to the history, and give them as it holds them."""
         if self.checks_rewards and examples.reward.is_cpu:  # a GPU's are checked with the results
             check_unit_rewards(examples.reward)
-        self.history.append(examples)
+        if self.scale is None or not len(examples):
+            self.history.append(examples)
+            return examples
+        examples, is_rewritten = self.scale.append(self.history, examples)
+        if is_rewritten and self.refit is not None:
+            self.refit.reread(self.history)
+        return examples
 
     def update_posterior(self, examples: Examples) -> None:
+        """After `fit` on the same examples."""
+        examples = examples if self.scale is None else self.scale.in_units(examples)
         self.posterior.after_refit(self.acting, examples, self.history)
 
     def rebuild_posterior(self) -> None:
@@ -103,6 +115,7 @@ class Agent:
             "refit": self.refit and self.refit.seed_state(),
             "history": self.history.state_dict(),
             **self.posterior.state_dict(),
+            **({} if self.scale is None else {"scale": self.scale.state_dict()}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -111,6 +124,12 @@ class Agent:
         if self.refit is not None:
             self.refit.load_seed_state(state["refit"])
         self.history.load_state_dict(state["history"], self.device)
+        if "scale" not in state:
+            self.scale = None  # it has learned from the rewards as they are, and goes on so
+        elif self.scale is None:
+            raise BanditError("The saved state has learned the rewards' scale, so it needs nu auto.")
+        else:
+            self.scale.load_state_dict(state["scale"])
 
 
 def played_examples(rounds: Rounds, action: Tensor, feedback: Feedback) -> Examples:

@@ -187,6 +187,9 @@ class Refit(SeedOptimizer, ABC):
         if len(history):
             self.run(history, fresh, team)
 
+    def reread(self, history: History) -> None:
+        """The history's rewards have been put on a new scale. It matters to a refit that keeps sums of them."""
+
     def latest_loss(self) -> Tensor | None:
         """(S,): the mean loss on the examples of the latest step."""
         return None

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_bandits.core.choice import choose
 from lightning_bandits.core.contracts import NO_KERNEL, Explorer, Kernel, Network
+from lightning_bandits.core.floor import Floor
 from lightning_bandits.core.history import History
 from lightning_bandits.core.randomness import Randomness
 from lightning_bandits.core.team import ALONE, Team
@@ -35,6 +36,7 @@ class Posterior:
     ) -> None:
         self.explorer, self.random, self.timing, self.discount = explorer, random, timing, discount
         self.team, self.kernel = team, kernel
+        self.floor: Floor | None = None
         self.rounds_seen = 0
         self.in_round = False
         """Under Lightning: whether a choice has been made that Z has yet to learn from."""
@@ -46,6 +48,13 @@ class Posterior:
 
     def select(self, network: Network, rounds: Rounds) -> Selection:
         """Choose in every round with the model held fixed. Nothing learned changes."""
+        if self.floor is None:
+            return self._select(network, rounds)
+        selection = self._select(network, self.floor.narrow(rounds, self.rounds_seen))
+        self.floor.note(selection.action)
+        return selection
+
+    def _select(self, network: Network, rounds: Rounds) -> Selection:
         count, first = len(rounds), self.rounds_seen
         self.rounds_seen += count
         pieces = [(slice(None), self.random)] if count <= _ROUNDS_AT_ONCE else self._pieces(count, first)
@@ -91,12 +100,15 @@ class Posterior:
             "explorer": self.explorer.state_dict(),
             "random": self.random.state_dict(),
             "rounds_seen": self.rounds_seen,
+            **({} if self.floor is None else {"floor": self.floor.state_dict()}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.explorer.load_state_dict(state["explorer"])
         self.random.load_state_dict(state["random"])
         self.rounds_seen = state["rounds_seen"]
+        if self.floor is not None and "floor" in state:
+            self.floor.load_state_dict(state["floor"])
 
     def _pieces(self, count: int, first: int) -> Iterable[tuple[slice, Randomness]]:
         """This member's pieces of a batch that starts at round `first`, each with a stream of its own."""

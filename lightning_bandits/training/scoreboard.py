@@ -56,6 +56,9 @@ class Scoreboard:
             "std": None if deviations[0] is None else torch.cat(deviations, 1).mean(1),
             "loss": agent.refit and agent.refit.latest_loss(),
         }
+        for name, power in (("std", 1), ("loss", 2)):  # in the rewards' own units
+            if agent.scale is not None and own[name] is not None:
+                own[name] = own[name] * agent.scale.span[:, 0] ** power
         own = take_seeds(own, slice(None))
         if agent.checks_rewards and not agent.network.problem.is_replay:
             check_unit_rewards(own["columns"]["reward"])

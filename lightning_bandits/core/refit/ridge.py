@@ -26,7 +26,8 @@ class RidgeRefit(Refit):
         (self.layer,) = network.layers
         weight, bias = network.weights
         self.precision = FullPrecision(self.layer.feature_shapes(), lam, len(weight), weight.device)
-        self.target = lam * torch.cat([weight, bias.mT], 2).double()
+        self._prior = lam * torch.cat([weight, bias.mT], 2).double()
+        self.target, self._is_summed = self._prior.clone(), False
         self.keep(root=[self.precision.root], target=[self.target])
         self._latest: Tensor | None = None
 
@@ -34,15 +35,25 @@ class RidgeRefit(Refit):
         output, features = self.network.score(fresh.rounds, ("output",))
         self._latest = (output.squeeze(2) - fresh.reward).square().mean(1) / 2
         self.precision.update(features)
-        terms = with_one(self.network.inputs(fresh.rounds)).squeeze(2).double() * fresh.reward.unsqueeze(2)
+        if not self._is_summed:
+            self._add(fresh)
+        self._is_summed = False
+        solution = self.precision.solve(self.target)
+        restore(self.network.weights, [solution[:, :, :-1], solution[:, :, -1:].mT])
+
+    def reread(self, history: History) -> None:
+        self.target.copy_(self._prior)
+        self._add(history.everything())
+        self._is_summed = True
+
+    def _add(self, examples: Examples) -> None:
+        terms = with_one(self.network.inputs(examples.rounds)).squeeze(2).double() * examples.reward.unsqueeze(2)
         if self.layer.blocks == 1:
             self.target += terms.sum(1, keepdim=True)
         else:
-            assert fresh.rounds.arms is not None
-            index = flat_index(fresh.rounds.arms, self.layer.blocks)
+            assert examples.rounds.arms is not None
+            index = flat_index(examples.rounds.arms, self.layer.blocks)
             self.target.flatten(0, 1).index_add_(0, index, terms.flatten(0, 1))
-        solution = self.precision.solve(self.target)
-        restore(self.network.weights, [solution[:, :, :-1], solution[:, :, -1:].mT])
 
     def latest_loss(self) -> Tensor | None:
         return self._latest
