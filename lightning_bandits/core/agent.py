@@ -88,8 +88,9 @@ class Agent:
             self.history.append(examples)
             return examples
         examples, is_rewritten = self.scale.append(self.history, examples)
-        if is_rewritten and self.refit is not None:
-            self.refit.reread(self.history)
+        for part in (self.explorer, self.refit) if is_rewritten else ():
+            if part is not None:
+                part.reread(self.history)
         return examples
 
     def update_posterior(self, examples: Examples) -> None:

@@ -138,6 +138,9 @@ class Explorer:
     def update(self, network: Network, examples: Examples, team: Team = ALONE) -> None:
         """Learn from played rounds."""
 
+    def reread(self, history: History) -> None:
+        """The history's rewards have been put on a new scale. It matters to a rule that keeps sums of them."""
+
     def forget(self, keep: float) -> None:
         """Discount what `update` has learned; 0 drops all of it."""
 

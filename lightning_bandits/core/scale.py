@@ -9,8 +9,7 @@ from lightning_bandits.core.history import History
 from lightning_bandits.core.types import Examples, Rounds
 
 _GROWTH = 16  # the scale is learned anew once the examples have grown by a 16th
-_GRADED_HIGH = 2.0
-_REACH = -2.0, 4.0  # until then a reward counts as at most this, since the scale may not suit it
+_REACH = -1.0, 2.0  # until then a reward counts as at most this, since the scale may not suit it
 
 
 class RewardScale:
@@ -90,10 +89,9 @@ class RewardScale:
         mean = rewards.mean(1, keepdim=True)
         above, below = (rewards - mean).relu(), (mean - rewards).relu()
         up, down = (side.square().sum(1, keepdim=True) / side.sum(1, keepdim=True) for side in (above, below))
-        span = (up + down) / (1 + (_GRADED_HIGH - 1) * self.is_graded)
         # A window can come to hold one value alone, and then what was known before still holds.
         self.low = torch.where(mean > 0, least + mean - down, torch.where(self.span > 0, self.low, least))
-        self.span = torch.where(mean > 0, span, self.span)
+        self.span = torch.where(mean > 0, up + down, self.span)
         self._prepare()
 
     def _prepare(self) -> None:

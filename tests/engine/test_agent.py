@@ -182,7 +182,7 @@ def test_a_score_that_is_not_finite_is_never_chosen_from(rule, score):
 
 
 def test_a_batch_in_which_nothing_is_kept_changes_no_history():
-    agent, environment = make(refit={"window": 5, "batches": "pass"})
+    agent, environment = make(nu=0.003, refit={"window": 5, "batches": "pass"})
     offered, nothing = environment.offer(0, 5), torch.zeros(1, 5)
     agent.fit(Examples(offered.played(nothing.long()), torch.ones(1, 5).double()))
     agent.observe(offered, nothing.long(), Feedback(nothing.double(), kept=nothing.bool()))

@@ -44,7 +44,7 @@ def test_a_finished_run_resumes_to_the_same_results(cli):
     ("flags", "cause"),
     [
         ("--data.name iris", "other data"),
-        ("--nu 0.5 --refit.rate 0.1", "nu was 0.003, not 0.5; refit.rate was"),
+        ("--nu 0.5 --refit.rate 0.1", "nu was auto, not 0.5; refit.rate was"),
         ("--seeds 3", "seeds was 2, not 3"),
         ("--rounds 30", "already played 60"),
         ("--rounds 100", "inside a group"),
