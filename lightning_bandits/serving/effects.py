@@ -29,7 +29,9 @@ _WEIGHT, _SHOWN, _PRIOR, _TRAINED_WEIGHT, _TRAINED_SUM = range(5)
 _SUMS = slice(5, None)  # of weight * (x, r)
 
 _FIRST_SPREAD, _FIRST_SPREAD_ITEMS = 0.25, 2  # s^2 before any reward, and how many items that guess counts for
+_LOGIT_BIAS_SPREAD = 9.0  # with much less, the items' effects take on a large bias, and new items lack it
 _LEAST_WEIGHT = 1e-6
+_LONGEST_STEP = 20.0  # on the logit. A great surprise has almost no curvature, and Newton's step from it would diverge
 _LONGEST_BLOCK = 64
 _VALUES_AT_ONCE = 2**15
 
@@ -93,7 +95,7 @@ class Effects:
         while start < len(slots):
             block = slice(start, start := min(start + self._due - self._count, len(slots)))
             self._add_rewards(slots[block], terms[block], outputs[block], rewards[block])
-            self._feature_squares += float(np.square(terms[block, _FIXED:]).sum())
+            self._feature_squares += float(np.square(terms[block, _FIXED:-1]).sum())
             self._feature_rows += block.stop - block.start
             self._count += block.stop - block.start
             if self._count == self._due:
@@ -176,7 +178,7 @@ class Effects:
             total, weights = running[slot]
             effect = total / (weights + 1 / self.spread)
             chance = (1 + math.tanh((output + common + effect) / 2)) / 2
-            weight = max(chance * (1 - chance), _LEAST_WEIGHT)
+            weight = max(chance * (1 - chance), abs(reward - chance) / _LONGEST_STEP, _LEAST_WEIGHT)
             running[slot] = total + weight * effect + reward - chance, weights + weight
             found.append((common + effect + (reward - chance) / weight, weight))
         return np.array(found).T
@@ -246,7 +248,7 @@ class Effects:
 
     def _solve(self) -> None:
         # In units of each term's prior deviation the system is the identity plus what the rewards add.
-        bias = 1.0 if self.logistic else 1e4  # rewards may be on any scale
+        bias = _LOGIT_BIAS_SPREAD if self.logistic else 1e4  # rewards may be on any scale
         scale = np.sqrt(np.array([bias] + [1.0] * (_FIXED - 1) + [self.feature_spread] * self.features) / self._unit)
         # Backwards, so that the factor's leading block is that of the features alone.
         root = (_inverse_root((self._reduced[:-1, :-1] * scale * scale[:, None])[::-1, ::-1]) * scale[::-1])[:, ::-1]

@@ -319,6 +319,8 @@ class PlugTS:
             items: Their names, for `item_effects`.
             positions: Their places in slates, from 1.
         """
+        if rewards is None:
+            raise BanditError("learn needs a reward for each row. warm_start takes rows without.")
         self._ledger.teach(self._played(rows, rewards, items, positions), trained_on=False)
 
     @_exclusive

@@ -150,7 +150,7 @@ class Policy:
             raise BanditError("This policy was not trained on a click log. Train one with replay/plugts.yaml.")
         scaling = self._scaling()
         if self._latest_log is None or self._latest_log[0] != log.fingerprint:
-            known = self._with_items(log.version_names(), scaling.item_features(log), log.described)
+            known = self._with_items(scaling.version_names(log), scaling.item_features(log), log.described)
             self._latest_log = log.fingerprint, *known
         _, agent, numbers = self._latest_log
         candidates = events.versions

@@ -190,7 +190,8 @@ def read_id(id: Any) -> Id:
     """An id that JSON and a database both keep as it is."""
     if isinstance(id, uuid.UUID) or (isinstance(id, str) and 0 < len(id) <= 200 and id.isprintable()):
         return str(id)
-    if isinstance(id, bool) or not isinstance(id, Integral | Tensor) or not abs(int(id)) < 2**53 or int(id) != id:
+    id = id.item() if isinstance(id, Tensor) and id.numel() == 1 else id
+    if isinstance(id, bool) or not isinstance(id, Integral) or not abs(int(id)) < 2**53:
         raise BanditError(f"An id must be an integer within ±2^53 or up to 200 printable characters, but is {id!r}.")
     return int(id)
 

@@ -96,7 +96,7 @@ class SharedLedger(Ledger):
 
     def expire(self, age: float) -> int:
         self._flush()
-        total, made_by = 0, time.time() - max(age, -3600.0)
+        total, made_by = 0, time.time() - max(age, 0.0)
         while overdue := self._store.overdue(made_by, None):
             total += self._expire(overdue)
         self.sync()

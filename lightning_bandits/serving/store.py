@@ -9,13 +9,14 @@ import json
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sql
 from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, LargeBinary, Text, func
 
 from lightning_bandits.errors import BanditError
-from lightning_bandits.serving.database import PATIENT, Conflict, Database
+from lightning_bandits.serving.database import PATIENT, Conflict, Database, Result, Work
 from lightning_bandits.serving.decision_log import as_json, record
 from lightning_bandits.serving.errors import StoreError
 from lightning_bandits.serving.ledger import Totals
@@ -91,14 +92,7 @@ class Store:
     def __init__(self, url: str, timeout: float, settings: dict[str, Any] | None = None) -> None:
         self.database = Database(url, timeout, create=settings is not None)
         self.name, self._run = self.database.name, self.database.run
-        for pause in (0.05, 0.1, 0.2, 0.4, None):
-            try:
-                about = self._run(lambda connection: self._open(connection, settings), PATIENT)
-                break
-            except StoreError:  # workers that start together race to create the tables
-                if pause is None:
-                    raise
-                time.sleep(pause)
+        about = self._persist(lambda connection: self._open(connection, settings))
         self.identity, self.settings = about.identity, json.loads(about.settings)
 
     def add(self, decisions: Sequence[tuple[Waiting, str]], strict: bool = True) -> None:
@@ -155,7 +149,7 @@ class Store:
                     _insert_missing(connection, rows[start : start + PAGE], strict=False)
 
         rows = [_row(*pair) for pair in decisions]
-        self._run(insert, PATIENT)
+        self._persist(insert)
 
     def after(self, number: int, timeout: float | None) -> tuple[list[Played | bytes | None] | None, bool]:
         """A page of what to learn next, or None if some of that has been pruned; and whether more follows.
@@ -182,7 +176,7 @@ class Store:
             connection.execute(SNAPSHOTS.delete().where(SNAPSHOTS.c.number <= number))
             connection.execute(SNAPSHOTS.insert(), {"number": number, "content": content})
 
-        self._run(replace, PATIENT)
+        self._persist(replace)
 
     def snapshot_after(self, number: int) -> Any:
         newest = SNAPSHOTS.select().where(SNAPSHOTS.c.number > number).order_by(SNAPSHOTS.c.number.desc()).limit(1)
@@ -220,6 +214,14 @@ class Store:
                     name: getattr(row, name) for name in ("greedy", "expired", "model_version")
                 }
             position["after"] = rows[-1].number
+
+    def _persist(self, work: Work[Result]) -> Result:
+        """For what workers that start together all do at once, so that some lose a race or wait long for a lock."""
+        for pause in (0.05, 0.1, 0.2, 0.4):
+            with suppress(StoreError):
+                return self._run(work, PATIENT)
+            time.sleep(pause)
+        return self._run(work, PATIENT)
 
     def _open(self, connection: sql.Connection, settings: dict[str, Any] | None) -> Any:
         about = connection.execute(sql.text(f"SELECT * FROM {ABOUT.name}")).first() if _exists(connection) else None

@@ -157,6 +157,15 @@ def test_layers_that_are_not_plain(kind, make):
     goes_round(agent, rows, model.eval()(rows))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_model_is_asked_about_and_then_takes_item_effects(offer):
+    model, rows = Parts(deep_fm), offer(0)
+    traced = torch.jit.trace(model, example_kwarg_inputs=rows)
+    with pytest.raises(BanditError, match="Set returns"):
+        PlugTS(traced, item_key="item").select(rows)
+    goes_round(PlugTS(traced, nu=0, item_key="item", returns="probability"), rows, model(**rows))
+
+
 class Reader(nn.Module):
     def __init__(self):
         super().__init__()

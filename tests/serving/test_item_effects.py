@@ -70,7 +70,7 @@ def test_under_the_logistic_loss_it_is_close_to_the_laplace_approximation():
     clicks = random.random(4000) < special.expit(z - 1 + random.normal(size=12)[rows["item"]])
     agent = PlugTS(model, item_key="item", nu=1.0)
     agent.learn(rows, clicks)
-    prior = np.array([agent._learner.effects.spread] * 14 + [1] * 3)
+    prior = np.array([agent._learner.effects.spread] * 14 + [9, 1, 1])
     weights = optimize.root(lambda w: x.T @ (special.expit(z + x @ w) - clicks) + w / prior, np.zeros(17)).x
     chances = special.expit(z + x @ weights)
     deviations = ((x.T @ (chances * (1 - chances)) + 1 / prior) ** -0.5)[:14]
@@ -78,6 +78,29 @@ def test_under_the_logistic_loss_it_is_close_to_the_laplace_approximation():
     misses = abs(mean - outputs(model, catalogue(14)) - weights[:14] - weights[14]) / deviations
     assert misses.max() < 1 and misses.mean() < 0.25  # early rewards stay linearised at early scores
     assert std == pytest.approx(deviations, rel=0.3) and np.median(abs(std / deviations - 1)) < 0.05
+
+
+def test_the_head_learns_what_no_item_explains_though_a_click_was_a_great_surprise():
+    model, rows, random = Scorer(), log(2000), np.random.default_rng(1)
+    rows["user"][0] = -30 * model.out.weight.detach()[0] / model.out.weight.detach().norm()
+    agent, missed = PlugTS(model, item_key="item", learn_head=True), np.array([1.0, -0.5, 0])
+    clicks = random.random(2000) < special.expit(outputs(model, rows) + rows["user"].numpy() @ missed)
+    agent.learn(rows, [True, *clicks[1:]])
+    asked = {"user": torch.eye(4, 3).double(), "item": torch.zeros(4).long()}
+    shifts = agent.posterior(asked)[0].numpy() - outputs(model, asked)
+    assert shifts[:3] - shifts[3] == pytest.approx(missed, abs=0.2)
+
+
+@pytest.mark.parametrize("offset", [-11, 10])
+def test_a_model_that_is_far_off_on_every_item_is_put_right_for_new_ones_too(offset):
+    model, rows, random = Scorer(), log(3000), np.random.default_rng(1)
+    effect = 0.5 * random.normal(size=12)
+    clicks = random.random(3000) < special.expit(outputs(model, rows) + effect[rows["item"]])
+    expected = outputs(model, catalogue(13)) + np.append(effect, effect.mean())
+    model.out.bias.data += offset
+    agent = PlugTS(model, item_key="item")
+    agent.learn(rows, clicks)
+    assert agent.posterior(catalogue(13))[0].numpy() == pytest.approx(expected, abs=0.45)
 
 
 @pytest.mark.parametrize("spread", [0.1, 1.0])
@@ -155,15 +178,16 @@ def test_ids_may_be_an_input_a_column_or_names():
         PlugTS(Scorer(), item_key="items").select(asked)
 
 
-def test_rewards_on_any_scale_give_the_same_choices():
+@pytest.mark.parametrize("head", [False, True])
+def test_rewards_on_any_scale_give_the_same_choices(head):
     model, rows, made = Scorer(), log(200), []
     nn.init.zeros_(model.out.weight)
     nn.init.zeros_(model.out.bias)
     rewards = np.random.default_rng(0).normal(rows["item"] / 20)
     for scale in (1e-3, 1e5):
-        agent = PlugTS(model, item_key="item", loss="squared")
+        agent = PlugTS(model, item_key="item", loss="squared", learn_head=head)
         agent.learn(rows, scale * rewards)
-        made.append([agent.select(catalogue(14)).action for _ in range(30)])
+        made.append([agent.select(log(14, seed=seed)).action for seed in range(30)])
     assert made[0] == made[1] and len(set(made[0])) > 1
 
 

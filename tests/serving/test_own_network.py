@@ -128,6 +128,19 @@ def test_dropout_acts_on_the_heads_input_in_scores_and_in_gradients():
     )
 
 
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (nn.Linear(4, 2), r"must end in an nn.Linear\(..., 3\)"),
+        (nn.Sequential(nn.Linear(4, 3), nn.Tanh()), "must return the output of its head"),
+        (nn.ModuleDict({"a": nn.Linear(4, 3), "b": nn.Linear(4, 3)}), "ambiguous.*'a', 'b'"),
+    ],
+)
+def test_a_network_that_is_trained_from_scratch_must_end_in_its_head(module, message):
+    with pytest.raises(BanditError, match=message):
+        build_network(Algorithm(), PROBLEMS["Table"], [0], own=module)
+
+
 class Pictures(nn.Module):
     def __init__(self):
         super().__init__()

@@ -147,7 +147,8 @@ class BranchProbe(Probe):
                 scores.append(self._score(_shaking(self._sites, size)))
         if any(((values < 0) | (values > 1)).any() for values in scores):
             return False
-        if all(values.equal(scores[0]) for values in scores) and not self._sites:
+        saturated = self._sites and not scores[0].frac().any()
+        if all(values.equal(scores[0]) for values in scores) and not saturated:
             raise BanditError("Is the model's output a probability? Set returns to 'probability' or to 'logit'.")
         return True
 

@@ -141,7 +141,7 @@ class Probe:
     def _names(self, inputs: dict[str, Tensor]) -> bool:
         """Whether `forward` takes the inputs as keywords, and not as one dict."""
         if (keys := tuple(inputs)) not in self._by_keyword:
-            signature = inspect.signature(self._inner.forward)
+            signature = _signature(self._inner.forward)
             named, whole = not signature.parameters.keys().isdisjoint(keys), _accepts(signature, inputs)
             self._by_keyword[keys] = not whole or (named and _accepts(signature, **inputs))
         return self._by_keyword[keys]
@@ -164,6 +164,13 @@ class Probe:
 def is_sigmoid(chances: Tensor, logits: Tensor) -> bool:
     expected = logits.sigmoid()
     return chances.equal(expected) or chances.to(expected).allclose(expected, atol=1e-6)
+
+
+def _signature(forward: Any) -> inspect.Signature:
+    if isinstance(forward, torch.ScriptMethod):
+        names = [argument.name for argument in forward.schema.arguments[1:]]
+        return inspect.Signature([inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names])
+    return inspect.signature(forward)
 
 
 def _accepts(signature: inspect.Signature, /, *arguments: object, **keywords: object) -> bool:
