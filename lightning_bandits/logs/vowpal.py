@@ -28,7 +28,7 @@ def recognises(lines: list[str]) -> bool:
     filled = [line for line in lines if line.strip()]
     labels = [label[2] or "" for label in map(_LABEL.match, filled) if label]
     likely = sum(1 for probability in labels if _PROBABILITY.fullmatch(probability))
-    bare = any(line.lstrip().startswith("|") for line in filled[:200])
+    bare = any(line.lstrip().startswith(("|", "'")) and "|" in line for line in filled[:200])
     return any(map(_SHARED.match, filled[:200])) or likely > len(labels) / 2 or (bare and bool(labels))
 
 
