@@ -1,6 +1,6 @@
 """What is particular to an agent's decision log: its version, its own keys, and decisions that were logged twice."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ ID, POSITION = "decision id", "decision position"
 _KEYS = ("time", "candidates", "item", "propensity", "reward", "context")
 
 
-def known_keys(frame: pd.DataFrame, path: Path, wanted: Iterable[str]) -> pd.DataFrame:
+def known_keys(frame: pd.DataFrame, path: Path, wanted: Sequence[str]) -> pd.DataFrame:
     """A decision log may gain keys, so only those known here or `wanted` are kept. Other frames stay whole."""
     if not {"format", "id"} <= set(frame) or not {"candidates", "reward"} & set(frame):
         return frame
@@ -29,7 +29,7 @@ def known_keys(frame: pd.DataFrame, path: Path, wanted: Iterable[str]) -> pd.Dat
     if "reward" not in frame or DECISION_LOG_FORMAT not in versions:
         return frame
     own = {new: frame[old] for old, new in (("id", ID), ("position", POSITION)) if old in frame}
-    return frame[[key for key in dict.fromkeys([*_KEYS, *wanted]) if key in frame]].assign(**own)
+    return frame[[name for name in frame if name.partition(".")[0] in _KEYS or name in wanted]].assign(**own)
 
 
 def repeats(ids: Iterable[pd.Series], times: Iterable[np.ndarray], notes: list[str]) -> np.ndarray:

@@ -22,12 +22,11 @@ def read(paths: list[Path], format: LogFormat) -> Reading:
 
     def events() -> Iterator[Event | None]:
         for source, path in enumerate(paths):
-            for records in json_records(path, format, bad_lines, notes):
-                for line, record in records.items():
-                    try:
-                        yield _event(source, line, record, actions, path)
-                    except BadLine as cause:
-                        bad_lines.report(path, line, cause)
+            for line, record in json_records(path, format, bad_lines, notes):
+                try:
+                    yield _event(source, line, record, actions, path)
+                except BadLine as cause:
+                    bad_lines.report(path, line, cause)
 
     reading = sparse.read(events(), actions, format, bad_lines)
     reading.notes += [*notes, "Read as dsjson: the reward is minus _label_cost, and only `c` holds features."]

@@ -1,9 +1,8 @@
 """Vowpal Wabbit's text: in `cb_adf` an event is a `shared` line and a line an action, and in `cb` one line."""
 
 import re
-from collections.abc import Callable, Iterator
-from functools import lru_cache
-from itertools import groupby
+from collections.abc import Iterator
+from itertools import chain, groupby, islice, repeat
 from pathlib import Path
 
 from lightning_bandits.io.limits import MAX_CANDIDATES
@@ -20,6 +19,7 @@ SAMPLE_LINES = 20_000
 _LABEL = re.compile(r"\s*(?:\d+\s+)*(\w+):[-+.\w]+(?::([-+.\w]*))?(?:\s+[^|]*)?\|")
 _SHARED = re.compile(r"\s*shared(\s+'\S*|\s+\S+(?=\|))?\s*\|")
 _PROBABILITY = re.compile(r"0?\.\d+|1(\.0*)?|[\d.]+e-\d+")
+_REMEMBERED_LINES = 2**18
 _EXPECTED = "expected `action:cost:probability tag |namespace features`, or the part from the bar"
 
 
@@ -63,36 +63,31 @@ def _has_single_lines(lines: list[str]) -> bool:
 class _Parser:
     def __init__(self, format: LogFormat) -> None:
         self.format, self.actions, self.bad_lines = format, Actions(format.ignore), BadLines(format.skip_bad_lines)
-        # Most actions recur, so each is parsed once. One with no features is known by its position alone.
-        self._code: Callable[[str], int | None] = lru_cache(2**16)(self._described)
+        self._known: dict[str, int] = {}
+        """The codes of action lines. Most recur, so each is parsed once."""
 
     def single_lines(self, source: int, path: Path) -> Iterator[Event | None]:
-        for line, text in self._lines(path):
+        for line, text in enumerate(self._lines(path), 1):
             try:
-                if text.strip():
+                if text:
                     yield self._single(source, line, text)
             except BadLine as cause:
                 self.bad_lines.report(path, line, cause)
 
     def paragraphs(self, source: int, path: Path) -> Iterator[Event | None]:
-        paragraph: list[str] = []
-        for line, text in self._lines(path):
-            if text and not text.isspace():
-                if not paragraph:
-                    first = line
-                if len(paragraph) <= MAX_CANDIDATES + 1:  # Enough to be refused, without filling memory.
-                    paragraph.append(text)
-            elif paragraph:
-                try:
+        first = 1
+        for filled, lines in groupby(self._lines(path), bool):
+            paragraph = list(islice(lines, MAX_CANDIDATES + 2))  # Enough to be refused, without filling memory.
+            try:
+                if filled:
                     yield self._event(source, first, paragraph)
-                except BadLine as cause:
-                    self.bad_lines.report(path, self._line, cause)
-                paragraph = []
+            except BadLine as cause:
+                self.bad_lines.report(path, self._line, cause)
+            first += len(paragraph) + sum(1 for _ in lines)  # noqa: B031 (it counts the rest)
 
-    def _lines(self, path: Path) -> Iterator[tuple[int, str]]:
-        for block in read_blocks(path, self.format.encoding):
-            yield from enumerate(block.data.decode().split("\n")[:-1], block.first_line)
-        yield 0, ""
+    def _lines(self, path: Path) -> Iterator[str]:
+        blocks = read_blocks(path, self.format.encoding)
+        return map(str.strip, chain.from_iterable(block.data.decode().split("\n")[:-1] for block in blocks))
 
     def _single(self, source: int, line: int, text: str) -> Event | None:
         """Before the bar stand the label, any other actions on offer, and perhaps a tag."""
@@ -117,34 +112,38 @@ class _Parser:
         return Event(source, line, shared, *((offered, labels[0]) if offered[1:] else ([], offered[0])), *outcome)
 
     def _event(self, source: int, first: int, paragraph: list[str]) -> Event | None:
-        shared, codes, label, tags = Features(), list[int](), None, self.actions.tags
-        for self._line, text in enumerate(paragraph, first):
-            head, bar, body = text.partition("|")
-            words = head.split() if head else None
-            if not bar:
-                raise BadLine(_EXPECTED)
-            if words and words[0] == "shared":
-                if self._line != first:
+        shared, label, start = Features(), None, 0
+        codes = list(map(self._known.get, paragraph, repeat(-1)))
+        for place in [place for place, code in enumerate(codes) if code < 0]:
+            head, bar, body = paragraph[place].partition("|")
+            self._line, words = first + place, head.split()
+            if bar and words[:1] == ["shared"]:
+                if place:
                     raise BadLine("a shared line must start an event, after a blank line")
-                shared = self.actions.wanted(_features(body))
+                shared, start = self.actions.wanted(_features(body)), 1
                 continue
-            if (code := self._code(body)) is None:
-                code = self.actions.code({}, len(codes))
-            if words and ":" in words[0] and words[0][0] != "'":
+            if bar and words and ":" in words[0] and words[0][0] != "'":
                 if label:
                     raise BadLine("the event has a second label; a blank line may be missing")
-                label = self._line, len(codes), _outcome(words.pop(0))
-            if words:
-                if words[1:]:
-                    raise BadLine(_EXPECTED)
-                if tags.setdefault(code, tag := words[0].removeprefix("'")) != tag:
-                    tags[code] = None
-            codes.append(code)
-        check_candidate_count(len(codes))
-        return label and Event(source, label[0], shared, codes, label[1], *label[2])
+                label = self._line, place - start, _outcome(words.pop(0))
+            if not bar or words[1:]:
+                raise BadLine(_EXPECTED)
+            codes[place] = self._action("".join(words), body, place - start)
+        self._line = first
+        check_candidate_count(len(codes) - start)
+        return label and Event(source, label[0], shared, codes[start:], label[1], *label[2])
 
-    def _described(self, body: str) -> int | None:
-        return self.actions.code(features, 0) if (features := self.actions.wanted(_features(body))) else None
+    def _action(self, tag: str, body: str, position: int) -> int:
+        if len(self._known) > _REMEMBERED_LINES:
+            self._known.clear()
+        if (code := self._known.get(f"|{body}")) is None:
+            code = self.actions.code(_features(body), position)
+        # One without features is known by its position alone, and a tag with a colon could pass for a label.
+        if self.actions.features[code] and ":" not in tag and tag != "shared":
+            self._known[f"|{body}"] = self._known[f"{tag}|{body}"] = self._known[f"{tag} |{body}".lstrip()] = code
+        if tag and self.actions.tags.setdefault(code, name := tag.removeprefix("'")) != name:
+            self.actions.tags[code] = None
+        return code
 
 
 def _features(body: str) -> Features:

@@ -84,6 +84,5 @@ def _spooled(log: ClickLog) -> dict[tuple[int, int], Callable[[], Record]]:
         (source, line): spool.keep(record)
         for source, path in enumerate(log.sources)
         if Path(path).is_file()
-        for records in json_records(Path(path), LogFormat(), BadLines(skip=True), [])
-        for line, record in records.items()
+        for line, record in json_records(Path(path), LogFormat(), BadLines(skip=True), [])
     }

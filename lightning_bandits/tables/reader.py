@@ -31,6 +31,7 @@ from lightning_bandits.tables.source import check_expansion, open_bytes, read_by
 __all__ = ["TableFormat", "check_size", "read_chunks", "read_table"]
 
 CHUNK_CELLS = 2**21
+_CHUNK_ROWS = 2**14  # Larger chunks of text are slower, since they do not stay in the processor's cache.
 _PARQUET, _ZIP = b"PAR1", b"PK\x03\x04"
 _UNREAD = {
     b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password",
@@ -117,7 +118,7 @@ def _text_chunks(
     totals = Counter[str]()
     for line, cells in chain(sample[start:], rows):
         # The last rows may be totals, so those that look it wait for the next.
-        if len(lines) * width >= CHUNK_CELLS and not total_in(flat[-width:]):
+        if len(lines) >= min(CHUNK_CELLS / width, _CHUNK_ROWS) and not total_in(flat[-width:]):
             yield _frame(earlier, flat, names, lines, totals)
             lines, earlier, flat = [], [], []
         if not isinstance(cells, list):

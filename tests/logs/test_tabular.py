@@ -273,6 +273,31 @@ def test_a_decision_log_that_another_program_has_rewritten(opened, version):
         opened(json.dumps([DECISION], indent=2))
 
 
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {},
+        {"item": 7},
+        {"new": 1},
+        {"user": None},
+        {"user": {"age": "old"}},
+        {"candidates": "a|7"},
+        {"day": "2024-03-01"},
+    ],
+)
+def test_blocks_that_arrow_parses_are_read_as_single_lines_are(opened, monkeypatch, odd):
+    usual = {"click": True, "candidates": ["a", "7"], "day": "2024-03", "taste": [1, 2], "tags": ["x"], "none": None}
+    records = [usual | {"item": "a7"[n % 2], "user": {"age": n % 5 / 2, "new": n % 3 == 0}} for n in range(60)]
+    content = lines(*records[:40], records[0] | odd) + "\n" + lines(*records[40:])
+    whole = opened(content, "whole")
+    monkeypatch.setattr(frames, "_JSON_BYTES", 1000)
+    parsed = []
+    monkeypatch.setattr(frames, "_records", lambda *given, real=frames._records: parsed.append(1) or real(*given))
+    log = opened(content)
+    assert (log.fingerprint, log.origins(0, 99)) == (whole.fingerprint, whole.origins(0, 99))
+    assert len(parsed) <= 4
+
+
 def test_nested_fields_become_columns(opened):
     record = {"item": 2**60 + 1, "click": True, "user": {"taste": [0.5, 2], "new": False}}
     log = opened(lines(record, {"item": 5.0, "click": 0, "user": None}))
