@@ -11,35 +11,37 @@ import numpy as np
 
 from lightning_bandits.cli import main as command
 
-EVENTS, CANDIDATES, ITEMS = 400_000, 20, 2000
+CANDIDATES, ITEMS = 20, 2000
 FLAGS = "train --config replay/plugts.yaml --wandb.mode disabled --trainer.enable_progress_bar false"
-FORMATS = {"CSV": "log.csv", "Decision log": "log.jsonl", "R6B": "log.r6b", "cb_adf": "log.vw"}
+EVENTS = {"CSV": 480_000, "Decision log": 320_000, "R6B": 480_000, "cb_adf": 160_000}
 
 
-def write_logs(folder: Path, events: int) -> None:
-    """The same events in each format."""
+def write_log(path: Path, format: str, events: int) -> None:
     random = np.random.default_rng(0)
-    folder.mkdir()
-    table, decisions, yahoo, vowpal = files = [(folder / name).open("w") for name in FORMATS.values()]
-    print("item,click,propensity,candidates,a,b,c,d", file=table)
-    for number in range(events):
-        ids = [f"id-{item}" for item in random.choice(ITEMS, CANDIDATES, replace=False).tolist()]
-        shown, click, chance = random.integers(CANDIDATES), int(random.random() < 0.1), 1 / CANDIDATES
-        user = dict(zip("abcd", random.normal(size=4).round(3).tolist(), strict=True))
-        print(ids[shown], click, chance, "|".join(ids), *user.values(), sep=",", file=table)
-        decision = {"format": 1, "id": number, "time": number, "candidates": ids, "item": ids[shown]}
-        print(json.dumps(decision | {"propensity": chance, "reward": click, "context": user}), file=decisions)
-        print(number, ids[shown], click, f"|user 1 {2 + number % 50} |" + " |".join(ids), file=yahoo)
-        lines = [f"0:{-click}:{chance} " * (item == ids[shown]) + f"|item id:{item[3:]}" for item in ids]
-        print(
-            "shared |user " + " ".join(f"{name}:{value}" for name, value in user.items()),
-            *lines,
-            "",
-            sep="\n",
-            file=vowpal,
-        )
-    for file in files:
-        file.close()
+    steps = random.integers(1, ITEMS // CANDIDATES, (events, CANDIDATES)).cumsum(axis=1)  # no item comes twice
+    pools = np.array([f"id-{item}" for item in range(ITEMS)], object)[
+        (steps + random.integers(ITEMS, size=(events, 1))) % ITEMS
+    ]
+    places, clicks = random.integers(CANDIDATES, size=events), (random.random(events) < 0.1).astype(int)
+    rows = zip(
+        pools.tolist(), places.tolist(), clicks.tolist(), random.normal(size=(events, 4)).round(3).tolist(), strict=True
+    )
+    with path.open("w") as file:
+        file.write("item,click,propensity,candidates,a,b,c,d\n" * (format == "CSV"))
+        file.writelines(_lines(format, number, *row) for number, row in enumerate(rows))
+
+
+def _lines(format: str, number: int, ids: list[str], place: int, click: int, user: list[float]) -> str:
+    shown, chance, context = ids[place], 1 / CANDIDATES, dict(zip("abcd", user, strict=True))
+    if format == "CSV":
+        return f"{shown},{click},{chance},{'|'.join(ids)},{','.join(map(str, user))}\n"
+    if format == "R6B":
+        return f"{number} {shown} {click} |user 1 {2 + number % 50} |{' |'.join(ids)}\n"
+    if format == "Decision log":
+        decision = {"format": 1, "id": number, "time": number, "candidates": ids, "item": shown}
+        return json.dumps(decision | {"propensity": chance, "reward": click, "context": context}) + "\n"
+    actions = "".join(f"0:{-click}:{chance} " * (item == shown) + f"|item number:{item[3:]}\n" for item in ids)
+    return f"shared |user {' '.join(f'{name}:{value}' for name, value in context.items())}\n{actions}\n"
 
 
 def replay(path: Path, partition: int) -> float:
@@ -50,8 +52,8 @@ def replay(path: Path, partition: int) -> float:
 
 
 def speeds(folder: str) -> dict[str, float]:
-    replay(Path(folder, "short", "log.csv"), 17_000)  # Imports and compiling are not timed.
-    return {name: EVENTS / replay(Path(folder, "long", file), 80_000) for name, file in FORMATS.items()}
+    replay(Path(folder, "short"), 17_000)  # Imports and compiling are not timed.
+    return {format: events / replay(Path(folder, format), 80_000) for format, events in EVENTS.items()}
 
 
 def main() -> None:
@@ -59,11 +61,13 @@ def main() -> None:
     from benchmarks.trees import speed_rows
 
     with tempfile.TemporaryDirectory() as folder:
-        write_logs(Path(folder, "short"), 34_000)
-        write_logs(Path(folder, "long"), EVENTS)
+        write_log(Path(folder, "short"), "R6B", 34_000)
+        for format, events in EVENTS.items():
+            write_log(Path(folder, format), format, events)
         rows = speed_rows(speeds, folder, turns=1)
-    title = f"{EVENTS:,} events, each with {CANDIDATES} of {ITEMS:,} items"
-    print_table([title, "First release, events/CPU second", "Now", "Times faster"], rows)
+    print_table(
+        [f"{CANDIDATES} of {ITEMS:,} items an event", "First release, events/CPU second", "Now", "Times faster"], rows
+    )
 
 
 if __name__ == "__main__":
