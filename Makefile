@@ -2,18 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: train test lint wheel bench
+.PHONY: train test quick lint wheel bench
 
 train: $(READY)
 	$(BIN)/python train.py --config plugts.yaml $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 -rs $(ARGS)
+
+quick: $(READY)
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 wheel: $(READY)
 	rm -rf build dist

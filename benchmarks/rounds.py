@@ -1,59 +1,42 @@
-"""plugts.yaml on Statlog: through Lightning with W&B offline, as the bare engine, and in plain PyTorch."""
+"""plugts.yaml on Statlog: the whole of `Trainer.fit`, against plain PyTorch and Vowpal Wabbit, taking turns."""
 
-import time
-from statistics import mean, median
+from functools import partial
+from importlib.util import find_spec
+from statistics import median
 
-import torch
-
+from benchmarks import vowpal
 from benchmarks.plain import play_table
 from benchmarks.timing import print_table, seconds, settings_for, table_for, train
-from lightning_bandits.assembly import build_agent, build_network
-from lightning_bandits.core.history import History
-from lightning_bandits.datamodules import TableDataModule
 
-ROUNDS, SEEDS = 10_000, 8
-
-
-def play_bare(data: TableDataModule) -> None:
-    recipe, seeds = settings_for(""), range(SEEDS)
-    environment = data.environment(seeds, torch.device("cpu"), torch.float32)
-    agent = build_agent(recipe, build_network(recipe, environment.problem, seeds), seeds, History(expected=ROUNDS))
-    for t in range(ROUNDS):
-        rounds = environment.offer(t, t + 1)
-        action = agent.select(rounds).action
-        agent.observe(rounds, action, environment.respond(t, t + 1, action))
+ROUNDS, TURNS = 10_000, 3
+RUNS = [(1, 1), (8, 1), (64, 1), (64, 2)]
+"""Seeds and threads."""
 
 
 def main() -> None:
-    data = table_for("--data.name statlog")
-    train("--rounds 10 --data.name iris")  # imports W&B and matplotlib
-    plain, regrets, bare, eight, one = [], [], [], [], []
-    for seed in range(SEEDS):
-        started = time.perf_counter()
-        regrets.append(play_table(data.features, data.labels, settings_for(""), ROUNDS, seed))
-        plain.append(time.perf_counter() - started)
-        if seed % 3 == 0:
-            one.append(train("--seeds 1", data))
-            eight.append(train(f"--seeds {SEEDS}", data))
-            bare.append(seconds(lambda: play_bare(data)))
-
-    def row(name: str, took: float, seeds: int, regret: float | None = None) -> list[str]:
-        return [name, f"{took:.1f}", f"{seeds * mean(plain) / took:.1f}", "" if regret is None else f"{regret:.0f}"]
-
-    playing = median(run["seconds"] for run in eight)
-    whole, whole_one = (median(run["whole_seconds"] for run in runs) for runs in (eight, one))
+    data, recipe = table_for("--data.name statlog"), settings_for("")
+    train("--rounds 10 --data.name iris")  # imports W&B and loads the kernels
+    play_table(data.features, data.labels, recipe, 10, 0)
+    turns = []
+    for seed in range(TURNS):
+        took = {"Plain PyTorch": seconds(partial(play_table, data.features, data.labels, recipe, ROUNDS, seed))}
+        for seeds, threads in RUNS:
+            flags = f"--seeds {seeds} --threads {threads}"
+            took[f"`{flags}`"] = train(flags, data)["seconds"] / seeds
+        if find_spec("vowpalwabbit"):
+            took["Vowpal Wabbit, `--bag 5`"] = vowpal.play(data, "--bag 5 -l 2", seed)[1]
+        turns.append(took)
     print_table(
-        [f"Statlog, {ROUNDS:,} rounds", "Seconds", "Times faster than plain", "Mean regret"],
+        [f"Statlog, {ROUNDS:,} rounds", "Seconds a seed", "Times faster than plain PyTorch"],
         [
-            row("Plain PyTorch, 8 seeds one by one", sum(plain), SEEDS, mean(regrets)),
-            row("8 seeds, the whole run", whole, SEEDS, eight[0]["total_regret"]["mean"]),
-            row("8 seeds, `Trainer.fit` alone", playing, SEEDS),
-            row("8 seeds, the bare engine", median(bare), SEEDS),
-            row("1 seed, the whole run", whole_one, 1),
-            row("1 seed, `Trainer.fit` alone", median(run["seconds"] for run in one), 1),
+            [
+                name,
+                f"{median(turn[name] for turn in turns):.2f}",
+                f"{median(turn['Plain PyTorch'] / turn[name] for turn in turns):.1f}",
+            ]
+            for name in turns[0]
         ],
     )
-    print(f"Lightning, metrics and logging add {playing / median(bare) - 1:.0%} to the bare engine.")
 
 
 if __name__ == "__main__":

@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_bandits.core.problem import Problem
+from lightning_bandits.core.contracts import Environment
 from lightning_bandits.core.randomness import Randomness
-from lightning_bandits.core.types import Examples, Feedback, Rounds
-from lightning_bandits.environments.base import Environment
+from lightning_bandits.core.types import Examples, Feedback, Problem, Rounds
 from lightning_bandits.environments.components import principal_components
 from lightning_bandits.errors import BanditError
 from lightning_bandits.logs.events import Events
