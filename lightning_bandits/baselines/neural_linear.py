@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_bandits.core.contracts import Brief, Explorer, Network
 from lightning_bandits.core.features import Factor
+from lightning_bandits.core.history import History
 from lightning_bandits.core.linalg import flat_index
 from lightning_bandits.core.precision import FullPrecision
 from lightning_bandits.core.randomness import Randomness
@@ -30,12 +31,12 @@ class NeuralLinear(Explorer):
         a: The noise prior's shape: it weighs as much as 2a rounds.
         b: Its scale: the noise variance is about b / a beforehand.
         ridge: The prior precision of beta, in units of 1 / s.
-        refresh: The copy catches up once this share of the history is new.
+        refresh: The copy catches up once this share of the history is new, or the rewards' scale changes.
     """
 
     can_tie = False
 
-    def __init__(self, a: float = 6.0, b: float = 0.06, ridge: float = 1.0, refresh: float = 0.05) -> None:
+    def __init__(self, a: float = 6.0, b: float = 0.06, ridge: float = 1.0, refresh: float = 1 / 16) -> None:
         if min(a, b, ridge) <= 0 or refresh < 0:
             raise BanditError("NeuralLinear needs a, b and ridge above 0, and refresh from 0.")
         self.a, self.b, self.ridge, self.refresh = a, b, ridge, refresh
@@ -53,7 +54,7 @@ class NeuralLinear(Explorer):
         self.targets = root.new_zeros(root.shape[:3])
         """(S, arms, m): the sums of r phi."""
         self.squares, self.counts = root.new_zeros(root.shape[:2]), root.new_zeros(root.shape[:2])
-        self.since_refresh = 0
+        self.since_refresh, self._is_stale = 0, False
 
     def posterior(self) -> tuple[Tensor, Tensor, Tensor]:
         """The (S, arms, m) mean of beta, and the (S, arms) shape and scale of the noise variance."""
@@ -79,7 +80,7 @@ class NeuralLinear(Explorer):
     def update(self, network: Network, examples: Examples, team: Team = ALONE) -> None:
         history = self.brief.history
         self.since_refresh += len(examples)
-        if self.since_refresh < self.refresh * len(history):
+        if not self._is_stale and self.since_refresh < self.refresh * len(history):
             self._add(examples)
             return
         restore(self.copy.tensors(), network.tensors())
@@ -88,7 +89,10 @@ class NeuralLinear(Explorer):
             sums.zero_()
         for start in range(0, len(history), _EXAMPLES_AT_ONCE):
             self._add(history.everything()[start : start + _EXAMPLES_AT_ONCE])
-        self.since_refresh = 0
+        self.since_refresh, self._is_stale = 0, False
+
+    def reread(self, history: History) -> None:
+        self._is_stale = True  # until this round's `update`
 
     def state_dict(self) -> dict[str, Any]:
         sums = [self.precision.root, self.targets, self.squares, self.counts]
