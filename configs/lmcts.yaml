@@ -3,6 +3,7 @@ extends: plugts.yaml
 algorithm: lmcts
 relative_nu: 0.1   # the temperature, 1 / beta
 explorer:
+  floor: 5   # as PlugTS has
   rule: greedy
 refit:
   class_path: lightning_bandits.baselines.LangevinRefit

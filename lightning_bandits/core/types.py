@@ -26,8 +26,8 @@ class Problem:
     typical_reward: float = 0.0
     """What a candidate picked at random is expected to earn; a neutral network starts there."""
     unit_rewards: bool | None = None
-    """True where 0 to 1 is known to be the rewards' scale, as for clicks. False where some lie outside it, which
-    rules out the logistic loss before the first round."""
+    """Whether rewards lie between 0 and 1, if that is known. False rules out the logistic loss before the first
+    round; otherwise it stops at the first reward outside."""
     item_features: Tensor | None = None
     """(items, f), for a click log only. f may be 0."""
     context_components: Tensor | None = None

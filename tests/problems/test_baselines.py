@@ -29,11 +29,13 @@ def some_rounds(problem, count, seeds=2, label="rounds"):
     return Rounds(random.normal(count, 2).double())
 
 
-def play(agent, problem, count):
+def play(agent, problem, count, factor=1, shift=0):
     seeds = len(agent.seeds)
     rounds, rewards = some_rounds(problem, count, seeds), Randomness(agent.seeds, "rewards").uniform(count)
     for t in range(count):
-        agent.observe(rounds[t : t + 1], torch.full((seeds, 1), t % 3), Feedback(rewards[:, t : t + 1]))
+        agent.observe(
+            rounds[t : t + 1], torch.full((seeds, 1), t % 3), Feedback(factor * rewards[:, t : t + 1] + shift)
+        )
 
 
 def features(network, rounds, seed):
@@ -45,7 +47,7 @@ def features(network, rounds, seed):
 @pytest.mark.parametrize("problem", [TABLE, CANDIDATES], ids=["an output per arm", "shared weights"])
 def test_neural_linear_draws_from_the_normal_inverse_gamma_posterior(problem):
     arguments = {"a": 1.5, "b": 0.1, "ridge": 0.5, "refresh": 0.3}
-    agent = agent_of("neurallinear", problem, explorer={"init_args": arguments})
+    agent = agent_of("neurallinear", problem, nu=1, explorer={"init_args": arguments})
     play(agent, problem, 14)
     explorer, seen, offered = agent.explorer, agent.history.everything(), some_rounds(problem, 1, label="new")
     assert 0 < explorer.since_refresh < 14 and explorer.copy.weights[2].any()
@@ -62,6 +64,22 @@ def test_neural_linear_draws_from_the_normal_inverse_gamma_posterior(problem):
     phi, drawn = (phi[0], draws[:, 1]) if problem is TABLE else (phi[1] - phi[0], draws[:, 1] - draws[:, 0])
     student = stats.t(2 * shape, phi @ beta, np.sqrt(scale / shape * phi @ covariance @ phi))
     assert stats.kstest(drawn, student.cdf).statistic < 0.012
+
+
+def test_neural_linears_sums_follow_the_learned_scale():
+    agent = agent_of("neurallinear", explorer={"init_args": {"refresh": 0.9}})
+    play(agent, TABLE, 40, factor=100)
+    rewards = agent.history.everything().reward - agent.network.problem.typical_reward
+    torch.testing.assert_close(agent.explorer.squares.sum(1), rewards.square().sum(1))
+
+
+@pytest.mark.parametrize("preset", ["neurallinear", "ensemble", "lmcts"])
+def test_the_rewards_scale_changes_no_choice(preset):
+    plain, moved = agent_of(preset), agent_of(preset)
+    play(plain, TABLE, 40)
+    play(moved, TABLE, 40, factor=1000, shift=-50_000)
+    rounds = some_rounds(TABLE, 200, label="new")
+    assert (action := plain.select(rounds).action).equal(moved.select(rounds).action) and len(action.unique()) > 1
 
 
 def test_langevin_weights_have_the_posteriors_mean_and_covariance():

@@ -40,6 +40,8 @@ class Embeddings(nn.Module):
     def __init__(self, arms=2):
         super().__init__()
         self.table, self.head = nn.Embedding(6, 16), nn.Linear(16, arms)
+        nn.init.zeros_(self.head.weight)  # as the manual advises: on embeddings, a random one writes arms off
+        nn.init.constant_(self.head.bias, 1 / arms)
 
     def forward(self, ids, mask):
         return self.head((self.table(ids) * mask.unsqueeze(2)).sum(1))
@@ -50,7 +52,7 @@ CASES = [(Bars, Convolutions), (Sentences, Embeddings)]
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("dataset", "network"), [*CASES, (Bars, None)])
-@pytest.mark.parametrize("explorer", [{}, {"rule": "dropout"}])
+@pytest.mark.parametrize("explorer", [{}, {"rule": "dropout"}, {"layers": "all", "precision": "diagonal"}])
 def test_it_learns(fit, dataset, network, explorer):
     module = fit(DatasetDataModule(dataset()), {"explorer": explorer}, seeds=3, network=network)
     # A guess has 0.5. The median, because a last layer that starts at random can hold one seed back.
