@@ -23,8 +23,14 @@ def test_snippets_run_in_an_empty_folder(name, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+
     # The README's five lines start from a model and candidates that the reader already has.
-    scope = {"model": torch.nn.Linear(3, 1), "candidates": torch.eye(3)} if name == "README.md" else {}
+    class Clicks(torch.nn.Linear):
+        def forward(self, user, item):
+            return super().forward(user)
+
+    candidates = {"user": torch.eye(3), "item": torch.arange(3)}
+    scope = {"model": Clicks(3, 1), "candidates": candidates} if name == "README.md" else {}
     for snippet in blocks(PAGES[name], "python"):
         exec(compile(snippet, name, "exec"), scope)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+import yaml
 from torch import nn
 
 from lightning_bandits import PlugTS, load_policy
@@ -19,6 +20,13 @@ EXPECTED = json.loads((FILES / "expected.json").read_text())
 def test_a_checkpoint_goes_on_as_the_undisturbed_run_did(cli):
     shutil.copytree(FILES, ".", dirs_exist_ok=True)
     cli("train --config config.yaml --ckpt_path last.ckpt --rounds 60")
+    assert pd.read_csv(cli.folder() / "results.csv").action.tolist() == EXPECTED["actions"]
+
+
+def test_a_checkpoint_goes_on_under_a_preset_whose_nu_has_become_auto(cli):
+    shutil.copytree(FILES, ".", dirs_exist_ok=True)
+    nu = yaml.safe_load(Path("config.yaml").read_text())["nu"]
+    cli(f"train --config config.yaml --nu auto --relative_nu {nu} --ckpt_path last.ckpt --rounds 60")
     assert pd.read_csv(cli.folder() / "results.csv").action.tolist() == EXPECTED["actions"]
 
 

@@ -126,7 +126,7 @@ class Agent:
             self.refit.load_seed_state(state["refit"])
         self.history.load_state_dict(state["history"], self.device)
         if "scale" not in state:
-            self.scale = None  # it has learned from the rewards as they are, and goes on so
+            self.scale = self.posterior.floor = None  # it has learned from the rewards as they are, and goes on so
         elif self.scale is None:
             raise BanditError("The saved state has learned the rewards' scale, so it needs nu auto.")
         else:

@@ -20,6 +20,16 @@ def data_identity(settings: RunSettings, data: BanditDataModule) -> str:
     return data.fingerprint() + (arguments or "")
 
 
+def with_saved_nu(path: Path, settings: RunSettings) -> RunSettings:
+    """The first release's presets had a number for nu. Their checkpoints go on with it under the same preset."""
+    if settings.nu != "auto":
+        return settings
+    saved = storage.load(path, "checkpoint")["identity"]["settings"]
+    if "relative_nu" in saved or saved.get("nu") != settings.relative_nu:
+        return settings
+    return settings.model_copy(update={"nu": saved["nu"], "relative_nu": RunSettings().relative_nu})
+
+
 def load_checkpoint(path: Path, settings: RunSettings, data: BanditDataModule) -> dict[str, Any]:
     checkpoint = storage.load(path, "checkpoint")
     saved, wanted = checkpoint["identity"], identity(settings, data)

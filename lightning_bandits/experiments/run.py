@@ -62,6 +62,8 @@ def run(
             return Outcome(folder, summary, True, None) if is_first else None
         if (folder / run_folder.CHECKPOINT).exists():
             checkpoint = folder / run_folder.CHECKPOINT
+    if checkpoint is not None:
+        settings = resuming.with_saved_nu(checkpoint, settings)
     is_given, data = data is not None, data or load_data(settings)
     trainer = build_trainer(fitted(options, settings, data))
     module = prepare(settings, data, trainer)
