@@ -17,6 +17,7 @@ from benchmarks.timing import print_table, settings_for, table_for
 from lightning_bandits.assembly import build_agent, build_network
 from lightning_bandits.core.contracts import Environment
 from lightning_bandits.core.history import History
+from lightning_bandits.core.types import Feedback
 from lightning_bandits.datamodules import TableDataModule
 from lightning_bandits.environments.synthetic import WheelEnvironment
 from lightning_bandits.environments.table import RewardTableEnvironment
@@ -101,19 +102,33 @@ PROBLEMS: dict[str, tuple[Make, float]] = {
 """Each with the rough size of its rewards, which only centres the grid of nu."""
 
 
-def regret(make: Make, flags: str = "", seeds: Sequence[int] = SEEDS, rounds: int = ROUNDS) -> float:
+def regret(
+    make: Make, flags: str = "", seeds: Sequence[int] = SEEDS, rounds: int = ROUNDS, a: float = 1, b: float = 0
+) -> float:
+    """In units of r, when the agent is paid a r + b."""
     settings, environment, total = settings_for(flags), make(seeds), []
     rounds = min(rounds, environment.length or rounds)
     agent = build_agent(settings, build_network(settings, environment.problem, seeds), seeds, History(expected=rounds))
     for t in range(rounds):
         action = agent.select(offered := environment.offer(t, t + 1)).action
-        agent.observe(offered, action, feedback := environment.respond(t, t + 1, action))
+        feedback = environment.respond(t, t + 1, action)
+        agent.observe(offered, action, Feedback(a * feedback.reward + b))
         assert feedback.regret is not None
         total.append(feedback.regret)
     return float(torch.cat(total, 1).double().sum(1).mean())
 
 
+def on_three_scales() -> None:
+    changes = {"r": (1, 0), "1000 r - 50000": (1000, -50_000), "r / 1000": (0.001, 0)}
+    rows = [
+        [name, *(f"{regret(PROBLEMS[name][0], a=a, b=b):,.1f}" for a, b in changes.values())]
+        for name in ("Statlog", "Rewards near 100")
+    ]
+    print_table(["Mean regret, in units of r", *changes], rows)
+
+
 def main() -> None:
+    on_three_scales()
     rows, ratios = [], []
     for name, (make, size) in PROBLEMS.items():
         scaled = {factor: regret(make, f"--relative_nu {0.003 * factor}") for factor in FACTORS}

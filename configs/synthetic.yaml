@@ -3,9 +3,10 @@ name: Synthetic streams
 seeds: 8
 baseline: Greedy
 algorithms:
-  Greedy: greedy.yaml
-  Epsilon-greedy: epsilon-greedy.yaml
-  SquareCB: squarecb.yaml
+  # The grid gives nu as a number, which leaves the rewards as they are. So that all play alike, these get one too.
+  Greedy: {extends: greedy.yaml, nu: 0}
+  Epsilon-greedy: {extends: epsilon-greedy.yaml, nu: 0}
+  SquareCB: {extends: squarecb.yaml, nu: 0}
   LinUCB: linucb.yaml
   PlugTS: plugts.yaml
 datasets:

@@ -3,8 +3,9 @@ name: Table 5
 seeds: 8
 baseline: Greedy
 algorithms:
-  Greedy: greedy.yaml
-  MC-Dropout: mcdropout.yaml
+  # The grid gives nu as a number, which leaves the rewards as they are. So that all play alike, these get one too.
+  Greedy: {extends: greedy.yaml, nu: 0}
+  MC-Dropout: {extends: mcdropout.yaml, nu: 0}
   NeuralTS: neuralts.yaml
   PlugTS: plugts.yaml
   PlugTS-P: plugts-p.yaml
