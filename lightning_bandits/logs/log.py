@@ -1,7 +1,5 @@
 """A parsed click log, read in ranges from its cache file."""
 
-import itertools
-import zlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -89,14 +87,6 @@ class ClickLog:
 
     def chunks(self, size: int) -> Iterator[Events]:
         return (self.read(start, start + size) for start in range(0, len(self), size))
-
-    def version_names(self) -> list[str]:
-        """An item's newest version goes by its id, and an earlier one has a checksum of its features after that."""
-        newest = set(dict(zip(self.version_items.tolist(), itertools.count())).values())
-        return [
-            self.items[item] + ("" if version in newest else f" #{zlib.crc32(features.tobytes()):08x}")
-            for version, (item, features) in enumerate(zip(self.version_items, self.version_features, strict=True))
-        ]
 
     def origins(self, start: int, stop: int) -> list[tuple[int, int]]:
         """Each event's file, by its position in `sources`, and its line."""

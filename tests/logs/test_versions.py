@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from lightning_bandits import load_policy
 from lightning_bandits.evaluation.estimators import evaluate
 from lightning_bandits.evaluation.policies import UniformPolicy
+from lightning_bandits.logs.open import open_log
 
 
 def offered(log, column=0):
@@ -75,3 +77,6 @@ def test_replay_and_its_policy_see_them(cli, tmp_path):
     write_log(tmp_path / "tuesday", 1, 500)
     folder = cli.replay("--data.path monday --data.partition 500")
     assert json.loads((folder / "summary.json").read_text())["click_rate"]["mean"] > 0.95
+    # Tuesday's log meets the versions in another order.
+    result = evaluate(open_log(tmp_path / "tuesday"), load_policy(folder / "policy.pt"))
+    assert result.estimates["snips"].value > 0.95
