@@ -33,19 +33,35 @@ def _logit(reward: float) -> float:
     return math.log(reward / (1 - reward))
 
 
+def _unchanged(output: Tensor) -> Tensor:
+    return output
+
+
+def _squared_error(output: Tensor, reward: Tensor) -> Tensor:
+    return (output - reward).square() / 2
+
+
+def _log_loss(output: Tensor, reward: Tensor) -> Tensor:
+    return functional.softplus(output) - output * reward
+
+
+def _log_loss_curvature(output: Tensor) -> Tensor:
+    return output.sigmoid() * (-output).sigmoid()
+
+
 LOSSES = {
     "squared": Loss(
-        expected_reward=lambda output: output,
+        expected_reward=_unchanged,
         output_for=float,
-        value=lambda output, reward: (output - reward).square() / 2,
+        value=_squared_error,
         curvature=torch.ones_like,
         trusted_step=math.inf,
     ),
     "logistic": Loss(
         expected_reward=torch.sigmoid,
         output_for=_logit,
-        value=lambda output, reward: functional.softplus(output) - output * reward,
-        curvature=lambda output: output.sigmoid() * (-output).sigmoid(),
+        value=_log_loss,
+        curvature=_log_loss_curvature,
         trusted_step=1.0,
     ),
 }

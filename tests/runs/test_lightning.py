@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import pickle
 import subprocess
 import sys
 from datetime import timedelta
@@ -239,6 +240,11 @@ def test_a_copy_of_an_agent_learns_as_the_original_does(name):
     assert_close(
         [part.detach() for part in twin.network.trainable()], [p.detach() for p in original.network.trainable()]
     )
+
+
+def test_a_fitted_module_survives_pickling():
+    model = fit(max_steps=10)
+    assert_same_run(pickle.loads(pickle.dumps(model)), model)
 
 
 def test_casting_a_module_moves_the_agent_and_leaves_z_whole():
