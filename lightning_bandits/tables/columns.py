@@ -51,7 +51,7 @@ def merge_spellings(text: pd.Series, notes: list[str]) -> pd.Series:
     if not (changed := [name for name in spelling if spelling[name] != name]):
         return text
     notes.append(f"In {text.name!r}, read {cells.listed(changed, 5)} as {cells.listed(map(spelling.get, changed), 5)}.")
-    return text.map(spelling)
+    return text.map(spelling).astype(text.dtype)  # pandas 2 would give objects
 
 
 def check_finite(numbers: np.ndarray, column: pd.Series) -> None:
