@@ -37,7 +37,14 @@ class Ensemble(Network):
     """
 
     def __init__(
-        self, settings: Algorithm, problem: Problem, seeds: Sequence[int], members: int = 10, prior_scale: float = 1.0
+        self,
+        settings: Algorithm,
+        problem: Problem,
+        seeds: Sequence[int],
+        device: torch.device,
+        dtype: torch.dtype,
+        members: int = 10,
+        prior_scale: float = 1.0,
     ) -> None:
         super().__init__()
         if members < 1 or prior_scale < 0:
@@ -47,7 +54,7 @@ class Ensemble(Network):
         def build(part: str, **changes: Any) -> Network:
             options = settings.network.model_copy(update={"class_path": None, "init_args": {}, **changes})
             own = [generator(seed, f"{part} {member}").initial_seed() for seed in seeds for member in range(members)]
-            return build_network(settings.model_copy(update={"network": options}), problem, own)
+            return build_network(settings.model_copy(update={"network": options}), problem, own, device, dtype)
 
         self.learners, self.priors = build("member"), build("prior", start="torch").requires_grad_(False)
         self.layer_names, self.width = self.learners.layer_names, self.learners.width

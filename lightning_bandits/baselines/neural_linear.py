@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from scipy.special import gammaincinv
 from torch import Tensor
 
 from lightning_bandits.core.contracts import Brief, Explorer, Network
@@ -18,6 +17,21 @@ from lightning_bandits.core.types import Examples, Rounds, Scores
 from lightning_bandits.errors import BanditError
 
 _EXAMPLES_AT_ONCE = 4096
+_NEWTON_STEPS = 9
+
+
+def gamma_quantile(shape: Tensor, chance: Tensor) -> Tensor:
+    """The inverse of the Gamma(shape, 1) distribution function. Torch has none, and SciPy's would stall a GPU."""
+    chance = chance.clamp(1e-12, 1 - 1e-12)
+    target, log_norm = chance.log(), shape.lgamma()
+    # The start is Wilson and Hilferty's, or in the far left tail a lower bound.
+    cube_root = 1 - 1 / (9 * shape) + torch.special.ndtri(chance) / (9 * shape).sqrt()
+    log_x = torch.maximum((shape * cube_root.relu() ** 3).log(), (target + log_norm + shape.log()) / shape)
+    for _ in range(_NEWTON_STEPS):  # in logarithms the function is concave, so they converge from anywhere
+        x = log_x.exp()
+        reached = torch.special.gammainc(shape, x).log()
+        log_x = log_x + (target - reached) * (reached + x + log_norm - shape * log_x).exp()
+    return log_x.exp()
 
 
 class NeuralLinear(Explorer):
@@ -65,8 +79,7 @@ class NeuralLinear(Explorer):
     def scores(self, network: Network, rounds: Rounds, random: Randomness) -> Scores:
         factor, (beta, shape, scale) = self._features(rounds), self.posterior()
         phi, count, (arms, width) = factor.product(), len(rounds), beta.shape[1:]
-        gamma = gammaincinv(shape.unsqueeze(1).cpu().numpy(), random.uniform(count, arms).cpu().numpy())
-        noise = (scale.unsqueeze(1) / torch.from_numpy(gamma).to(scale.device)).sqrt()
+        noise = (scale.unsqueeze(1) / gamma_quantile(shape.unsqueeze(1), random.uniform(count, arms))).sqrt()
         if arms == 1:  # the candidates share one beta, so their draws are not independent
             drawn = beta + noise * (random.normal(count, width).double() @ self.precision.root[:, 0])
             scores = (phi @ drawn.unsqueeze(3)).squeeze(3)

@@ -7,6 +7,7 @@ from sklearn.datasets import load_wine
 
 from lightning_bandits import Algorithm, BanditModule, load_policy
 from lightning_bandits.assembly import build_agent, build_network
+from lightning_bandits.baselines.neural_linear import gamma_quantile
 from lightning_bandits.config.files import load_config, merge
 from lightning_bandits.core.losses import LOSSES
 from lightning_bandits.core.randomness import Randomness
@@ -64,6 +65,12 @@ def test_neural_linear_draws_from_the_normal_inverse_gamma_posterior(problem):
     phi, drawn = (phi[0], draws[:, 1]) if problem is TABLE else (phi[1] - phi[0], draws[:, 1] - draws[:, 0])
     student = stats.t(2 * shape, phi @ beta, np.sqrt(scale / shape * phi @ covariance @ phi))
     assert stats.kstest(drawn, student.cdf).statistic < 0.012
+
+
+def test_the_gamma_quantile_is_scipys():
+    shape = torch.tensor([[0.1], [0.5], [1.5], [6], [40], [5000]], dtype=torch.float64)
+    chance = torch.tensor([1e-9, 1e-3, 0.2, 0.5, 0.9, 0.999, 1 - 1e-6], dtype=torch.float64)
+    np.testing.assert_allclose(gamma_quantile(shape, chance), stats.gamma.ppf(chance, shape), rtol=1e-5)
 
 
 def test_neural_linears_sums_follow_the_learned_scale():

@@ -32,7 +32,13 @@ def configured_network(
     options, items = settings.network, problem.item_features
     given: Any = find_class(str(options.class_path), nn.Module) if own is None else own
     if isinstance(given, type) and issubclass(given, Network):  # it holds all the seeds itself
-        known = problem.sizes | {"settings": settings, "problem": problem, "seeds": list(seeds)}
+        known = problem.sizes | {
+            "settings": settings,
+            "problem": problem,
+            "seeds": list(seeds),
+            "device": device,
+            "dtype": dtype,
+        }
         return construct(given, _asked(given, known) | options.init_args).to(device, dtype)
     if isinstance(given, nn.Module):
         modules = [given, *(copy.deepcopy(given) for _ in seeds[1:])]
