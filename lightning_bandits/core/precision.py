@@ -85,7 +85,8 @@ class CountPrecision(_HeldAsDiagonal):
             for factor, counts in zip(features, self.counts, strict=True)
         ]
         team.all_reduce(*totals)
-        torch._foreach_add_(self.counts, totals)
+        for counts, total in zip(self.counts, totals, strict=True):
+            counts += total
 
     def tensors(self) -> list[Tensor]:
         return self.counts
@@ -141,7 +142,8 @@ class DiagonalPrecision(_HeldAsDiagonal):
                 total.flatten(0, 1).index_add_(0, index, (upstream.mT * inputs).flatten(0, 1))
         if team.size > 1:
             team.all_reduce(*totals)
-            torch._foreach_add_(self.diagonals, totals)
+            for diagonal, total in zip(self.diagonals, totals, strict=True):
+                diagonal += total
 
     def tensors(self) -> list[Tensor]:
         return self.diagonals

@@ -110,11 +110,10 @@ def _choose(network: EmbeddingMLP, explorer: Any, rounds: Rounds, pieces: _Piece
         given = [_by_seed(values[:, part]) for values in (context, arms, mask)]
         for seed, model in enumerate(models):
             diagonals = below[seed] and Diagonals(below[seed][0], below[seed][1][part], below[seed][2])
-            events = *(values[seed] for values in given), draws[seed].astype(context.dtype, copy=False)
+            users, items, offered = (values[seed] for values in given)
+            events = users, items, offered, draws[seed].astype(context.dtype, copy=False), not explorer.can_tie
             found = action[seed, part], std[seed, part]
-            if not choose_events(
-                model, catalogues[seed], roots[seed], diagonals, *events, not explorer.can_tie, *found
-            ):
+            if not choose_events(model, catalogues[seed], roots[seed], diagonals, *events, *found):
                 raise FloatingPointError
     return Selection(torch.from_numpy(action), None if type(explorer) is Explorer else torch.from_numpy(std))
 
