@@ -21,22 +21,19 @@ from benchmarks.arrivals import Films, News, Visit
 from lightning_bandits import PlugTS
 
 DELAY = 32  # rewards come after every so many requests
-EPSILON = 0.02  # the best of 0.01, 0.02 and 0.05 on the news with seeds from 100
+EPSILON = 0.02  # on seeds from 100 the films earn alike with 0.01 and 0.05, and the news most with 0.02
 ITEMS: dict[str, Any] = {"item_key": "item"}
 PLAYERS: dict[str, dict[str, Any]] = {
     "Item effects": ITEMS,
     "The same, greedy": ITEMS | {"nu": 0},
-    "The same, epsilon-greedy": ITEMS | {"nu": 0, "epsilon": EPSILON},
-    "Item effects, no `warm_start`": ITEMS | {"warm": False},
 }
-MORE_FOR_FILMS: dict[str, dict[str, Any]] = {"With `learn_head`": ITEMS | {"learn_head": True}, "`PlugTS(model)`": {}}
+EPSILON_GREEDY = {"The same, epsilon-greedy": ITEMS | {"nu": 0, "epsilon": EPSILON}}
 
 
-def play(world: Films | News, warm: bool = True, epsilon: float = 0.0, **options: Any) -> float:
+def play(world: Films | News, epsilon: float = 0.0, **options: Any) -> float:
     """The mean expected reward, in percent."""
     agent = PlugTS(copy.deepcopy(world.model), seed=world.seed, propensities=False, **options)
-    if warm:
-        agent.warm_start(world.past, world.past_rewards)
+    agent.warm_start(world.past, world.past_rewards)
     random, shown, rewards = np.random.default_rng(world.seed), [], []
 
     def choose(visits: list[Visit]) -> list[int]:
@@ -91,15 +88,13 @@ def main(names: list[str]) -> None:
     logging.getLogger("lightning_bandits.serving").setLevel(logging.ERROR)  # decisions are left to expire
     if "films" in names and "MOVIELENS" in os.environ:
         films = [Films(Path(os.environ["MOVIELENS"]), seed) for seed in range(8)]
-        report("MovieLens-100k", films, PLAYERS | MORE_FOR_FILMS)
+        report("MovieLens-100k", films, PLAYERS | EPSILON_GREEDY)
     elif "films" in names:
         print("MovieLens is left out: MOVIELENS is not set.\n")
     if "news" in names:
         report("News", [News(seed) for seed in range(6)], PLAYERS)
     if "right" in names:
-        report(
-            "News that the model knows", [News(seed, known=10**6) for seed in range(4)], dict(list(PLAYERS.items())[:2])
-        )
+        report("News that the model knows", [News(seed, known=10**6) for seed in range(4)], PLAYERS)
 
 
 if __name__ == "__main__":

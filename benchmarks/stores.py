@@ -84,7 +84,6 @@ def reward_of(world: News, workers: int, url: str | None) -> float:
     """Requests and their late rewards go to random workers, which look at the store after every 100 requests."""
     options: dict[str, Any] = {"item_key": "item", "propensities": False, "sync_every": 1e9}
     agents = [PlugTS(world.model, store=url, **options) for _ in range(workers)]
-    agents[0].warm_start(world.past, world.past_rewards)
     random, late, clock = np.random.default_rng(world.seed), [], count()
 
     def choose(visit: Visit) -> int:
@@ -101,11 +100,12 @@ def reward_of(world: News, workers: int, url: str | None) -> float:
 
 
 class ShortNews(News):
-    STAY, REQUESTS = 500, 6000
+    STAY, REQUESTS = 500, 4000
 
 
 def print_reward(new: NewStore) -> None:
-    worlds = [ShortNews(seed) for seed in range(8)]
+    """The model knows no article's quality, so most of the reward has to be learned."""
+    worlds = [ShortNews(seed, known=0) for seed in range(6)]
     alone = np.array(list(map(frozen, worlds)))
     one, four = (np.array([reward_of(w, n, new() if n > 1 else None) for w in worlds]) for n in (1, 4))
     print(f"\nReward on the news, %, {len(worlds)} seeds: the frozen model {with_error(alone)}, one process")
