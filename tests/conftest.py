@@ -1,3 +1,4 @@
+import logging
 import os
 import shlex
 import sys
@@ -41,6 +42,12 @@ def outside_slurm(monkeypatch):
     """Run inside a job, the tests must neither join its tasks nor requeue it."""
     for name in [name for name in os.environ if name.startswith("SLURM_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def no_handler_on_an_earlier_tests_stream():
+    """Importing `lightning` adds one, for whatever stderr was then."""
+    logging.getLogger("lightning").handlers.clear()
 
 
 @pytest.fixture

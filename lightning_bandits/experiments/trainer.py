@@ -82,7 +82,8 @@ def is_first_rank(options: dict[str, Any]) -> bool:
 
 def quiet_lightning() -> None:
     """Its tips and warnings are about data loaders and optimisers that a run does not have."""
-    for name in ("pytorch_lightning", "lightning_fabric"):
+    # Once `lightning` has been imported, both packages log through its loggers.
+    for name in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="pytorch_lightning")
 

@@ -172,6 +172,7 @@ def test_selecting_changes_nothing_learned():
         assert_close(agent.state_dict()[part], before[part], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["thompson", "ucb", "greedy", "epsilon", "squarecb", "dropout"])
 @pytest.mark.parametrize("score", [torch.nan, torch.inf])
 def test_a_score_that_is_not_finite_is_never_chosen_from(rule, score):

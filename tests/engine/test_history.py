@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,6 +18,7 @@ def contents(history):
     return taken.reward.tolist()
 
 
+@pytest.mark.slow
 @given(window=st.none() | st.integers(1, 6), sizes=st.lists(st.integers(1, 9), min_size=1, max_size=6))
 def test_a_window_holds_the_newest_in_order_across_saves(window, sizes):
     history, seen = History(window, expected=2), []

@@ -10,6 +10,7 @@ from lightning_bandits.core.features import Factor, FactorShape
 from lightning_bandits.core.precision import DiagonalPrecision, FullPrecision, make_precision
 
 
+@pytest.mark.slow
 @given(
     form=st.sampled_from(["full", "diagonal", "scalar", "counts"]),
     width=st.integers(1, 12),
@@ -40,6 +41,7 @@ def test_any_updates_and_discounts_give_the_summed_matrix(form, width, blocks, l
     assert_close(precision.variance([Factor(phi, None, blocks)]).expand_as(expected), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("queries", [1, 64], ids=["read in float64", "read in float32"])
 def test_nearly_collinear_features_of_very_different_scales(queries):
     random, width = torch.Generator().manual_seed(0), 12

@@ -35,6 +35,7 @@ def play(agent, environment, rounds, a=1, b=0, delay=1):
     return torch.cat(actions, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", WORLDS)
 @pytest.mark.parametrize(
     "preset",

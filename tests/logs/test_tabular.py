@@ -273,6 +273,7 @@ def test_a_decision_log_that_another_program_has_rewritten(opened, version):
         opened(json.dumps([DECISION], indent=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "odd",
     [

@@ -308,6 +308,7 @@ def test_what_cannot_work_is_refused(attempt, cause):
         attempt()
 
 
+@pytest.mark.slow
 def test_the_same_classes_work_from_the_command_line(cli):
     whole = cli.train()
     callbacks = [

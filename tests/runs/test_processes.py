@@ -68,6 +68,7 @@ def assert_same_run(folder, reference):
     assert_close(*agents, rtol=1e-6, atol=1e-8)  # the weights, Z, the optimiser and the history
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("command", [TABLE.replace("cosine", "digits"), REPLAY], ids=["table", "replay"])
 def test_a_killed_run_resumes_to_what_one_undisturbed_process_gives(cli, start, command, ranks):
@@ -87,6 +88,7 @@ def test_a_killed_run_resumes_to_what_one_undisturbed_process_gives(cli, start, 
     assert list(LAST.parent.iterdir()) == [LAST]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 1), (signal.SIGTERM, 2)])
 def test_a_signal_saves_and_prints_the_command_that_resumes(cli, start, number, ranks):
     cli(f"{TABLE} --output_dir undisturbed")
@@ -100,6 +102,7 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(cli, start, number, 
     assert_same_run("run", "undisturbed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_the_job_ends_when_a_rank_dies(start, victim):
     process = start(f"{TABLE} --rounds 1e6 --trainer.devices 2 --output_dir run --checkpoint_every 100")
@@ -110,6 +113,7 @@ def test_the_job_ends_when_a_rank_dies(start, victim):
     assert process.returncode != 0 and "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_torchrun_shares_a_learner_over_delayed_groups(cli, start):
     command = f"{TABLE} --data.name digits --delay 600 --config neuralts.yaml --refit.batches pass"
     cli(f"{command} --output_dir alone")
@@ -119,6 +123,7 @@ def test_torchrun_shares_a_learner_over_delayed_groups(cli, start):
     assert_same_run("run", "alone")
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_need_no_trainer_flag(cli, start):
     command = TABLE.replace("--trainer.accelerator cpu", "--rounds 200")
     cli(f"{command} --output_dir alone")
@@ -156,6 +161,7 @@ def job(cli):
     return {"ENVIRONMENT": "BATCH", "SLURM_JOB_ID": "41", "SLURM_JOB_NAME": "plugts"} | sizes | place
 
 
+@pytest.mark.slow
 def test_the_sbatch_example_requeues_and_goes_on_exactly_in_its_own_folder(cli, start, job):
     cli(f"{TABLE} --output_dir undisturbed")
     flags, script = f"{TABLE.removeprefix('train')} --checkpoint_every 500", ("bash", ROOT / "examples/train.sbatch")
@@ -172,6 +178,7 @@ def test_the_sbatch_example_requeues_and_goes_on_exactly_in_its_own_folder(cli, 
     assert_same_run(folder, "undisturbed")
 
 
+@pytest.mark.slow
 def test_one_slurm_task_starts_the_devices_that_it_is_asked_for(cli, start, job):
     command = f"{TABLE} --rounds 200"
     cli(f"{command} --output_dir alone")
@@ -181,6 +188,7 @@ def test_one_slurm_task_starts_the_devices_that_it_is_asked_for(cli, start, job)
     assert_same_run("run", "alone")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["lightning", "srun"])
 def test_two_ranks_divide_a_comparison(cli, start, job, launcher):
     """Loggers of Lightning's are silent above rank 0, but each rank's cells are runs of its own."""

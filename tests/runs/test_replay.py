@@ -31,6 +31,7 @@ def own_log(path, events, chances, rates, seed=0, cities=("Oslo", "Rome")):
     pd.DataFrame(columns | {"click": (random.random(events) < rate).astype(int)}).to_csv(path, index=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("partition", "initial", "compiled"), [(700, 700, False), (700, 700, True), (9, 300, False), (1500, 20, False)]
 )
@@ -165,6 +166,7 @@ def test_a_sparse_feature_that_another_log_lacks_is_zero_there(cli):
     assert only_old[0] == pytest.approx(both[1], abs=1e-6) and both[0] != pytest.approx(both[1], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_click_rate_is_not_that_of_the_small_pools(cli):
     random = np.random.default_rng(0)
     sizes = random.choice([2, 20], 30_000)

@@ -11,6 +11,7 @@ from lightning_bandits import load_policy
 LAST = "checkpoints/last.ckpt"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [

@@ -32,6 +32,7 @@ def results(folder):
     return pd.read_csv(folder / "results.csv")
 
 
+@pytest.mark.slow
 def test_the_default_run_learns_digits_and_leaves_a_whole_folder(cli):
     cli("train --config plugts.yaml --seeds 2 --wandb.mode disabled")
     folder, told = cli.folder(), summary(cli.folder())
@@ -78,6 +79,7 @@ def test_a_run_repeats_from_its_config_and_never_overwrites_another(cli):
     assert not results(first).action.equals(results(cli.train("--nu 0.5 --seed 5")).action)
 
 
+@pytest.mark.slow
 def test_a_policy_decides_on_raw_rows_of_your_own_table_without_lightning(cli):
     frame = load_wine(as_frame=True).frame
     frame["kind"] = frame.pop("target").map({0: "=red", 1: "$white$", 2: "None"})
@@ -95,6 +97,7 @@ def test_a_policy_decides_on_raw_rows_of_your_own_table_without_lightning(cli):
     assert subprocess.check_output([sys.executable, "-c", check], cwd=ROOT, text=True).strip() == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", RUN_PRESETS)
 def test_every_preset_runs_and_makes_no_tensor_without_a_device(cli, preset):
     """With meta as the default, a tensor that would be left behind on the CPU of a GPU run fails."""
@@ -113,6 +116,7 @@ def test_every_preset_runs_and_makes_no_tensor_without_a_device(cli, preset):
     assert load_policy(outcome.folder / "policy.pt").arms == data.policy_inputs()["arms"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", ["linear", "quadratic", "cosine", "wheel"])
 def test_synthetic_streams_are_learned(cli, stream):
     flags = f"--data.name {stream} --data.features 3 --rounds 600 --nu {1 if stream == 'wheel' else 0.01}"
@@ -157,6 +161,7 @@ def test_bad_input_gets_one_message(cli, flags, cause):
     assert cause in cli.refusal(cli.train, flags)
 
 
+@pytest.mark.slow
 def test_your_own_data_module_callback_and_explorer(cli, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     moons = "--data.class_path datamodules.MoonsDataModule --data.init_args.noise 0.05 --rounds 1000"

@@ -44,6 +44,7 @@ def chosen(rows, decision):
     return {name: values[[decision.action]] for name, values in rows.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [ITEMS, REFITS])
 def test_any_worker_takes_any_reward_once_and_all_learn_what_one_would(worker, make_model, offer, options):
     workers, alone = [worker(seed=seed, **options) for seed in range(3)], PlugTS(make_model(), **options)

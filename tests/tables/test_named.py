@@ -94,6 +94,7 @@ def test_a_file_in_the_folder_comes_first(tmp_path):
     assert load_named("Mushroom", tmp_path).classes == ["no", "yes"]
 
 
+@pytest.mark.slow
 def test_a_bad_download_is_not_cached(site, monkeypatch):
     site["/toy.arff"] = ARFF[:-5]
     with pytest.raises(BanditError, match="checksum"):
@@ -107,6 +108,7 @@ def test_a_bad_download_is_not_cached(site, monkeypatch):
         load_named("mushroom")
 
 
+@pytest.mark.slow
 def test_a_silent_server_times_out_and_the_message_says_where_to_put_the_file(tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         send_requests_to(silent.getsockname()[1])
