@@ -108,9 +108,8 @@ def print_reward(new: NewStore) -> None:
     worlds = [ShortNews(seed, known=0) for seed in range(6)]
     alone = np.array(list(map(frozen, worlds)))
     one = np.array([reward_of(world, 1, None) for world in worlds])
-    print(
-        f"\nReward on the news, %, {len(worlds)} seeds: the frozen model {with_error(alone)}, one process {with_error(one)}."
-    )
+    print(f"\nReward on the news, %, {len(worlds)} seeds: the frozen model {with_error(alone)},")
+    print(f"one process {with_error(one)}.")
     for every in (DELAY, 100):
         four = np.array([reward_of(world, 4, new(), every) for world in worlds])
         print(f"Four workers that sync every {every} requests earn this % of one's: {with_error(100 * four / one)}.")
