@@ -80,14 +80,14 @@ def print_memory(model: ClickModel, url: str | None) -> None:
     )
 
 
-def reward_of(world: News, workers: int, url: str | None, every: int = 100) -> float:
-    """Requests and their late rewards go to random workers, which look at the store after `every` requests."""
+def reward_of(world: News, workers: int, url: str | None) -> float:
+    """Requests and their late rewards go to random workers, which look at the store after every 100 requests."""
     options: dict[str, Any] = {"item_key": "item", "propensities": False, "sync_every": 1e9}
     agents = [PlugTS(world.model, store=url, **options) for _ in range(workers)]
     random, late, clock = np.random.default_rng(world.seed), [], count()
 
     def choose(visit: Visit) -> int:
-        for agent in agents if next(clock) % every == 0 else ():
+        for agent in agents if next(clock) % 100 == 0 else ():
             agent.sync()
         decision = agents[random.integers(workers)].select(visit.candidates)
         late.append((decision.id, visit.rewards[decision.action]))
@@ -105,14 +105,11 @@ class ShortNews(News):
 
 def print_reward(new: NewStore) -> None:
     """The model knows no article's quality, so most of the reward has to be learned."""
-    worlds = [ShortNews(seed, known=0) for seed in range(6)]
+    worlds = [ShortNews(seed, known=0) for seed in range(30)]
     alone = np.array(list(map(frozen, worlds)))
-    one = np.array([reward_of(world, 1, None) for world in worlds])
-    print(f"\nReward on the news, %, {len(worlds)} seeds: the frozen model {with_error(alone)},")
-    print(f"one process {with_error(one)}.")
-    for every in (DELAY, 100):
-        four = np.array([reward_of(world, 4, new(), every) for world in worlds])
-        print(f"Four workers that sync every {every} requests earn this % of one's: {with_error(100 * four / one)}.")
+    one, four = (np.array([reward_of(w, n, new() if n > 1 else None) for w in worlds]) for n in (1, 4))
+    print(f"\nReward on the news, %, {len(worlds)} seeds: the frozen model {with_error(alone)}, one process")
+    print(f"{with_error(one)}, four workers {with_error(four)}; their ratio in % is {with_error(100 * four / one)}.")
 
 
 def main(names: list[str]) -> None:
