@@ -199,3 +199,9 @@ def test_the_wheel_pays_what_it_should():
     assert (paid[:, 0] == 1.2).all() and (paid[~outside, 1:] == 1).all()
     assert torch.equal(paid[:, 1] == 50, outside & (x > 0).all(1))
     assert_close(wheel.respond(0, 5000, torch.zeros(1, 5000).long()).regret[0], 48.8 * outside.double())
+
+
+def test_a_step_on_given_gradients_works_as_in_the_first_release():
+    agent, _ = make(refit=EXACT)
+    agent.refit.step([torch.ones_like(weight) for weight in agent.network.weights], 10)
+    assert_close(agent.network.weights, [start - 0.5 for start in agent.refit.start])

@@ -72,6 +72,10 @@ class GradientRefit(Refit):
             sums = sums or head_sums(self.acting, history.everything()[team.share()], self.loss)
             take_newton_steps(self.acting, sums, self.loss, schedule.penalty * self.lam, schedule.newton_steps, team)
 
+    def step(self, *given: Any, **named: Any) -> None:  # type: ignore[override]
+        """A whole refit. Given gradients and no history, as in the first release, it is `apply_gradients`."""
+        (super().step if "history" in named else self.apply_gradients)(*given, **named)
+
     def apply_gradients(self, gradients: list[Tensor], examples: int) -> None:
         """Add the penalty for a history of so many examples to the mean loss's gradients, and take a step."""
         step, descent = self._next_step(examples), self._descent()
