@@ -111,6 +111,11 @@ def part(function: Function) -> Function:
     return _compile(function, no_cpython_wrapper=True, forceinline=True, _nrt=False)
 
 
+def shared_part(function: Function) -> Function:
+    """The same, for one that does enough work to be worth a call, and is then compiled only once."""
+    return _compile(function, no_cpython_wrapper=True, _nrt=False)
+
+
 def routine(function: Function) -> Function:
     """For a function that only kernels call, and that makes arrays."""
     return _compile(function, no_cpython_wrapper=True)

@@ -30,6 +30,11 @@ CLICK_NETWORKS = {
     "plain": ({"hidden": [4, 6], "embedding": 1}, 1, 1),
     "shallow": ({"hidden": [6], "embedding": 2, "item_heads": True}, 3, 0),
 }
+TABLE_NETWORKS = {
+    "table": ({"hidden": [37]}, 6, 0),
+    "blocks": ({"hidden": [37], "kind": "blocks"}, 6, 0),
+    "pixels": ({"hidden": [131]}, 141, 0),
+}
 FULL = {"batches": "full", "steps": 3}
 CASES = [
     *[("table", {"explorer": rule}, ROUND) for rule in [*FORMS, NEURALTS, {"timing": "before"}, {"discount": 0.9}]],
@@ -67,6 +72,8 @@ CASES = [
     *[(name, {"explorer": DROPOUT}, REPLAY - {"gradients"}) for name in ("heads", "features")],
     ("plain", {"explorer": DROPOUT}, {"choose"}),
     ("table", {"explorer": DROPOUT, "network": {"hidden": [9]}}, NO_Z),
+    *[("pixels", {"refit": {"batch_size": rows}}, ROUND) for rows in (1, 64, 150)],
+    ("pixels", {"explorer": DROPOUT}, NO_Z),
 ]
 
 
@@ -95,9 +102,7 @@ def watch(kernel):
 def make(name, **changes):
     """An agent with its kernel, one in the same state without, and a source of rounds."""
     random, is_log = Randomness(SEEDS, "test"), name in CLICK_NETWORKS
-    network, width, features = CLICK_NETWORKS.get(
-        name, ({"hidden": [37], "kind": "blocks" * (name == "blocks") or "auto"}, 6, 0)
-    )
+    network, width, features = (CLICK_NETWORKS | TABLE_NETWORKS)[name]
     settings = {"nu": 0.7, "lam": 0.6, "network": network} | changes
     if is_log:
         refit = {"batches": "pass", "batch_size": 150, "newton_steps": 2 * ("item_heads" in network)}
@@ -117,7 +122,10 @@ def make(name, **changes):
         pool = torch.arange(count).where(torch.arange(count) > 800, torch.arange(count) // (200 if is_log else 1))
         arms, mask = (random.uniform(count, ARMS) * ITEMS).long(), random.chance(0.7, count, ARMS)
         mask[:, :, 2] = True
-        return Rounds(random.normal(count, width).double(), None, arms[:, pool] if is_log else None, mask[:, pool])
+        context = random.normal(count, width).double()
+        if name == "pixels":  # from never dark to always dark, and dark is zero in every other column
+            context = (context - torch.linspace(-4, 4, width)).relu() / 4 - 0.3 * (torch.arange(width) % 2)
+        return Rounds(context, None, arms[:, pool] if is_log else None, mask[:, pool])
 
     if is_log:
         first = Examples(offer(WINDOW).played(torch.full((len(SEEDS), WINDOW), 2)), random.uniform(WINDOW))
@@ -163,7 +171,7 @@ def test_a_kernel_chooses_and_learns_as_torch_does(name, changes, expected):
     assert set(served) == expected
 
 
-@pytest.mark.parametrize(("name", "changes"), [("table", {}), ("blocks", {"refit": FULL})])
+@pytest.mark.parametrize(("name", "changes"), [("pixels", {"refit": {"batch_size": 70}}), ("blocks", {"refit": FULL})])
 def test_threads_change_no_bit(name, changes, monkeypatch):
     states, used = [], []
     monkeypatch.setattr(jit, "WORK_PER_THREAD", 1)

@@ -125,8 +125,8 @@ def _choose_with_dropout(
     widths, arms = [layer.outputs for layer in network.layers[:-1]], rounds.arms.numpy()
     if min(widths) < 2 or not 0 <= (known := _distinct(arms)).min() <= known.max() < network.embedding.shape[1]:
         return None
+    from lightning_bandits.kernels.lanes import LANES
     from lightning_bandits.kernels.replay.dropout import mean_of_passes
-    from lightning_bandits.kernels.replay.lanes import LANES
 
     def tiles(dropout: Dropout, depth: int, pairs: int) -> np.ndarray:
         width = widths[depth]

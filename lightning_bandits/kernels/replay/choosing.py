@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from lightning_bandits.kernels.jit import kernel, part
+from lightning_bandits.kernels.lanes import LANES, if_above, load, spread, sqrt, store, total
 from lightning_bandits.kernels.replay.gradients import Diagonals, gradient_variance
-from lightning_bandits.kernels.replay.lanes import LANES, if_above, load, spread, sqrt, store, total
 from lightning_bandits.kernels.replay.layers import fill_lanes, forward, new_tile
 from lightning_bandits.kernels.replay.model import Model
 from lightning_bandits.kernels.replay.projection import new_projection, project

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lightning_bandits.kernels.jit import kernel, part
-from lightning_bandits.kernels.replay.lanes import LANES, if_above, if_set, load, spread, store
+from lightning_bandits.kernels.lanes import LANES, if_above, if_set, load, spread, store
 from lightning_bandits.kernels.replay.layers import new_tile
 from lightning_bandits.kernels.replay.model import Model
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_bandits.kernels.jit import part
-from lightning_bandits.kernels.replay.lanes import if_above, load, spread, store
+from lightning_bandits.kernels.lanes import if_above, load, spread, store
 from lightning_bandits.kernels.replay.model import Model
 
 

@@ -6,7 +6,7 @@ A tile's rows hold the projected user, the item's embedding and features, and th
 import numpy as np
 
 from lightning_bandits.kernels.jit import part, routine
-from lightning_bandits.kernels.replay.lanes import LANES, if_above, load, spread, store, total
+from lightning_bandits.kernels.lanes import LANES, if_above, load, spread, store, total
 from lightning_bandits.kernels.replay.model import Model
 
 

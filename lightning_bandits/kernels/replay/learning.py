@@ -3,7 +3,7 @@
 import numpy as np
 
 from lightning_bandits.kernels.jit import kernel, part
-from lightning_bandits.kernels.replay.lanes import LANES, load, store, total
+from lightning_bandits.kernels.lanes import LANES, load, store, total
 from lightning_bandits.kernels.replay.layers import backward, fill_lanes, forward, new_tile
 from lightning_bandits.kernels.replay.model import Model
 from lightning_bandits.kernels.replay.projection import (

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_bandits.kernels.jit import part, routine
-from lightning_bandits.kernels.replay.lanes import LANES, SIDE, load, outer, prefetch, spread, store
+from lightning_bandits.kernels.lanes import LANES, SIDE, load, outer, prefetch, spread, store
 from lightning_bandits.kernels.replay.model import Model
 
 

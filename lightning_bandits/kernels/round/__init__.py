@@ -43,11 +43,14 @@ class _ViewingKernel(Kernel):
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
 
-    def _views(self, name: str, tensors: list[Tensor]) -> Arrays:
+    def _views(self, name: str, tensors: list[Tensor], flat: bool = False) -> Arrays:
         # A view keeps its memory alive, so an equal address cannot be another tensor's.
         addresses, latest = list(map(Tensor.data_ptr, tensors)), self._latest.get(name)
         if latest is None or latest[0] != addresses:
-            latest = self._latest[name] = addresses, tuple(tensor.numpy() for tensor in tensors)
+            latest = self._latest[name] = (
+                addresses,
+                tuple((tensor.flatten(1) if flat else tensor).numpy() for tensor in tensors),
+            )
         return latest[1]
 
     def _descent(self, descent: Descent) -> Arrays:
@@ -55,7 +58,7 @@ class _ViewingKernel(Kernel):
         weights, anchor, means, squares, averaged = descent
         blank = _blank(weights[0].dtype)
         return self._views(
-            "descent", weights + (anchor or blank) + (means + squares or 2 * blank) + (averaged or blank)
+            "descent", weights + (anchor or blank) + (means + squares or 2 * blank) + (averaged or blank), True
         )
 
 
@@ -108,7 +111,7 @@ class RoundKernel(_ViewingKernel):
         self, network: Any, descent: Descent, history: History, loss: Loss, dropout: Dropout | None
     ) -> TakeStep | None:
         tensors, (columns, _) = self._descent(descent), history.as_arrays()
-        (seeds, width, size), real = tensors[0].shape, tensors[0].dtype
+        (seeds, width, size), real = descent.weights[0].shape, tensors[0].dtype
         if columns.keys() != _COLUMNS or loss not in _LOSSES:
             return None
         context, arms, reward = columns["context"], columns["arms"], columns["reward"]
@@ -147,7 +150,7 @@ class BlockKernel(_ViewingKernel):
         self, network: Any, descent: Descent, history: History, loss: Loss, dropout: Dropout | None
     ) -> TakeStep | None:
         everything, tensors, blocks = history.everything(), self._descent(descent), network.layers[0].blocks
-        context, arms = _context(everything.rounds, tensors), everything.rounds.arms
+        context, arms = _context(everything.rounds, self._views("weights", descent.weights)), everything.rounds.arms
         if context is None or arms is None or dropout is not None or loss not in _LOSSES:
             return None
         played = arms.numpy()[:, :, 0]
@@ -163,7 +166,7 @@ class BlockKernel(_ViewingKernel):
 
         def take_step(ages: Rows, step: Step) -> tuple[Rows, Rows]:
             given = tensors, tuple(step), inputs, reward, starts, loss == _LOSSES[1], output
-            _compiled("learning").step_on_blocks(len(inputs), work, *given)
+            _compiled("blocks").step_on_blocks(len(inputs), work, *given)
             return output, reward
 
         return take_step

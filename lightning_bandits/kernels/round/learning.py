@@ -1,20 +1,16 @@
-"""A whole step of the refit, for one hidden layer: the gradient, the penalty, the optimiser and the average.
+"""A step of the refit on sampled rows, for one hidden layer and an output per arm.
 
-`tensors` holds four arrays for each part of a `Descent`, in its order. `rates` is a `Step`'s numbers.
+Rows go in groups of LANES and units in chunks of LANES. A chunk's `top` tile has each arm's weights and then the
+hidden bias. It is zero past the last unit, so that those lanes count for nothing.
 """
-
-from typing import Any
 
 import numpy as np
 
-from lightning_bandits.core.refit.gradient import BETAS, EPSILON
-from lightning_bandits.kernels.jit import OverSeeds, part, routine
-
-Arrays = tuple[np.ndarray, ...]
-Rates = tuple[int, float, float, float]
-
-_ROWS_AT_ONCE = 96  # of a full batch, so that their hidden values stay in cache
-_TINY = 1e-18  # a dead unit's numbers fade towards the denormal range, where many CPUs crawl
+from lightning_bandits.kernels.jit import OverSeeds, part, shared_part
+from lightning_bandits.kernels.lanes import LANES, if_above, load, prefetch, store, total
+from lightning_bandits.kernels.round.descent import Arrays, Rates, descend, error_of
+from lightning_bandits.kernels.round.first_layer import backward, forward, split
+from lightning_bandits.kernels.tiles import new_tiles, row_starts, transpose
 
 
 @OverSeeds
@@ -31,202 +27,137 @@ def step_on_rows(
     dropout: float,
     latest: np.ndarray,
 ) -> int:
-    """For an output per arm. `latest` gets the outputs and rewards. It counts the seeds with an unknown arm."""
-    failed = 0
+    """`latest` gets the outputs and rewards. It returns 1 if it meets an unknown arm."""
+    size, width, heads, count = context.shape[1], tensors[1].shape[1], tensors[3].shape[1], rows.shape[1]
+    groups, chunks, blocks = -(-count // LANES), -(-width // LANES), -(-size // LANES)
+    real, each, gain = context.dtype, len(reward) // len(rows), 1 / (1 - dropout)
+    offsets, usual = new_tiles(groups, size, real), np.empty((groups, size), real)
+    by_column, by_row = np.empty((groups, size), np.int64), np.empty((groups, blocks, LANES), np.int64)
+    first, hidden = new_tiles(1, size, real)[0], new_tiles(chunks, count, real)
+    top, for_top = new_tiles(chunks, heads + 1, real), new_tiles(chunks, heads + 1, real)
+    starts, played, upstream = np.empty(groups * LANES, np.int64), np.empty(count, np.int64), np.empty(count, real)
+    unit_starts, column_starts = row_starts(width, size), row_starts(size, LANES)
+    for_first = np.empty((width, size), real)
+    gradients = for_first.reshape(-1), np.empty(width, real), np.empty(heads * width, real), np.empty(heads, real)
+    _clear(first.reshape(-1))  # a narrow network leaves some lanes unwritten
     for seed in range(seeds[0], seeds[1]):
-        failed += _on_rows(seed, tensors, rates, context, arms, reward, rows, logistic, kept, dropout, latest)
-    return failed
-
-
-@OverSeeds
-def step_on_blocks(
-    seeds: tuple[int, int],
-    tensors: Arrays,
-    rates: Rates,
-    inputs: np.ndarray,
-    reward: np.ndarray,
-    starts: np.ndarray,
-    logistic: bool,
-    output: np.ndarray,
-) -> int:
-    """For the paper's network, on (S, n, d + 1) inputs that end in 1. Arm k's rows begin at `starts[:, k]`."""
-    for seed in range(seeds[0], seeds[1]):
-        _on_blocks(seed, tensors, rates, inputs[seed], reward[seed], starts[seed], logistic, output[seed])
+        outputs, rewards = latest[0, seed], latest[1, seed]
+        if not _find(arms, reward, seed * each, rows[seed], heads, size, starts, played, rewards):
+            return 1
+        for group in range(groups):
+            transpose(context, starts[group * LANES :][:LANES], size, offsets[group], LANES)
+            split(offsets[group], count - group * LANES, usual[group], by_column[group], by_row[group])
+        if seed + 1 < seeds[1]:
+            _ask_for(context, arms, reward, (seed + 1) * each, rows[seed + 1])
+        _clear(outputs)
+        for chunk in range(chunks):
+            unit = chunk * LANES
+            transpose(tensors[0][seed:], unit_starts[unit:][:LANES], size, first, LANES)
+            _take_top(tensors[2][seed], tensors[1][seed], unit, top[chunk])
+            for group in range(groups):
+                own = hidden[chunk, group * LANES :][:LANES]
+                forward(first, top[chunk, heads:], usual[group], offsets[group], by_row[group], own)
+            if len(kept):
+                _drop(hidden[chunk], kept[seed], unit)
+            _add_outputs(hidden[chunk], top[chunk], played, outputs)
+        _clear(gradients[3])
+        for row in range(count):
+            outputs[row] = gain * outputs[row] + tensors[3][seed, played[row]]
+            error = error_of(outputs[row], rewards[row], logistic) / count
+            upstream[row] = gain * error
+            gradients[3][played[row]] += error
+        for chunk in range(chunks):
+            unit = chunk * LANES
+            _pull_back(hidden[chunk], top[chunk], played, upstream, for_top[chunk])
+            for group in range(groups):
+                own, for_bias = hidden[chunk, group * LANES :][:LANES], for_top[chunk, heads:]
+                backward(own, usual[group], offsets[group], by_column[group], group == 0, first, for_bias)
+            transpose(first, column_starts, min(LANES, width - unit), for_first[unit:], size)
+            _give_top(for_top[chunk], unit, gradients[2], gradients[1])
+        descend(seed, tensors, rates, gradients)
     return 0
 
 
-@routine
-def _on_rows(
-    seed: int,
-    tensors: Arrays,
-    rates: Rates,
-    context: np.ndarray,
+@part
+def _find(
     arms: np.ndarray,
     reward: np.ndarray,
+    offset: int,
     rows: np.ndarray,
-    logistic: bool,
-    kept: np.ndarray,
-    dropout: float,
-    latest: np.ndarray,
-) -> int:
-    first, bias, last, last_bias = tensors[0][seed], tensors[1][seed, 0], tensors[2][seed], tensors[3][seed, 0]
-    count, (width, size), real = rows.shape[1], first.shape, first.dtype.type
-    inputs, offset = np.empty((count, size), first.dtype), seed * (len(reward) // len(rows))
-    played, no_mask = np.empty(count, np.int64), np.empty(0, np.bool_)
-    for row in range(count):  # a short loop of its own, so that the reads from memory overlap
-        played[row], latest[1, seed, row] = arms[offset + rows[seed, row], 0], reward[offset + rows[seed, row]]
-        inputs[row, 0] = context[offset + rows[seed, row], 0]
-    for row in range(count):
-        source = offset + rows[seed, row]
-        for column in range(size):
-            inputs[row, column] = context[source, column]
-    hidden = np.dot(inputs, first.T)
-    for_bias, for_last = np.zeros((1, width), first.dtype), np.zeros(last.shape, first.dtype)
-    for_last_bias, gain = np.zeros((1, len(last)), first.dtype), real(1 / (1 - dropout))
-    for row in range(count):
-        arm = played[row]
-        if not 0 <= arm < len(last):
-            return 1
-        output = (
-            _activate(hidden[row], bias, gain, last[arm], kept[seed, row] if len(kept) else no_mask) + last_bias[arm]
-        )
-        upstream = real(_error(output, latest[1, seed, row], logistic) / count)
-        latest[0, seed, row], for_last_bias[0, arm] = output, for_last_bias[0, arm] + upstream
-        _backward(hidden[row], upstream, gain, last[arm], for_last[arm], for_bias[0])
-    _apply(seed, tensors, rates, (np.dot(hidden.T, inputs), for_bias, for_last, for_last_bias))
-    return 0
-
-
-@part
-def _activate(values: np.ndarray, bias: np.ndarray, gain: float, head: np.ndarray, kept: np.ndarray) -> Any:
-    """Turn a row's first products into its hidden values, and give their product with the head."""
-    total = zero = values.dtype.type(0)
-    if len(kept):
-        for unit in range(len(values)):
-            value = values[unit] + bias[unit]
-            values[unit] = value = zero if (value < 0) | (not kept[unit]) else value * gain
-            total += value * head[unit]
-    else:
-        for unit in range(len(values)):
-            value = values[unit] + bias[unit]
-            values[unit] = value = zero if value < 0 else value
-            total += value * head[unit]
-    return total
-
-
-@part
-def _backward(
-    values: np.ndarray, upstream: float, gain: float, head: np.ndarray, for_head: np.ndarray, for_bias: np.ndarray
-) -> None:
-    """Turn a row's hidden values into the gradients of its first products."""
-    for unit in range(len(values)):
-        value, pulled = values[unit], upstream * gain * head[unit]
-        values[unit] = pulled = pulled if value > 0 else values.dtype.type(0)
-        for_head[unit] += upstream * value
-        for_bias[unit] += pulled
-
-
-@routine
-def _on_blocks(
-    seed: int,
-    tensors: Arrays,
-    rates: Rates,
-    inputs: np.ndarray,
-    reward: np.ndarray,
+    heads: int,
+    size: int,
     starts: np.ndarray,
-    logistic: bool,
-    output: np.ndarray,
+    played: np.ndarray,
+    rewards: np.ndarray,
+) -> bool:
+    """Look rows up in the history, and say whether the network has all their arms. Repeats fill the last group."""
+    for row in range(len(rows)):
+        source = offset + rows[row]
+        starts[row], played[row], rewards[row] = source * size, arms[source, 0], reward[source]
+        if not 0 <= played[row] < heads:
+            return False
+    for row in range(len(rows), len(starts)):
+        starts[row] = starts[row - len(rows)]
+    return True
+
+
+@part
+def _ask_for(context: np.ndarray, arms: np.ndarray, reward: np.ndarray, offset: int, rows: np.ndarray) -> None:
+    """A seed's rows are scattered over memory, so they are fetched while the seed before it is worked on."""
+    size = context.shape[1]
+    for row in rows:
+        prefetch(arms, offset + row)
+        prefetch(reward, offset + row)
+        prefetch(context, (offset + row) * size)
+        prefetch(context, (offset + row) * size + min(size - 1, 16))
+
+
+@shared_part
+def _take_top(heads: np.ndarray, bias: np.ndarray, unit: int, top: np.ndarray) -> None:
+    for row in range(len(top)):
+        store(top, row, 0)
+        values = bias[unit:] if row == len(top) - 1 else heads[row * len(bias) + unit :]
+        for lane in range(min(LANES, len(bias) - unit)):
+            top[row, lane] = values[lane]
+
+
+@shared_part
+def _give_top(top: np.ndarray, unit: int, heads: np.ndarray, bias: np.ndarray) -> None:
+    for row in range(len(top)):
+        values = bias[unit:] if row == len(top) - 1 else heads[row * len(bias) + unit :]
+        for lane in range(min(LANES, len(bias) - unit)):
+            values[lane] = top[row, lane]
+
+
+@shared_part
+def _drop(hidden: np.ndarray, kept: np.ndarray, unit: int) -> None:
+    for row in range(len(hidden)):
+        flags = kept[row, unit:][:LANES]
+        for lane in range(len(flags)):
+            hidden[row, lane] *= flags[lane]
+
+
+@shared_part
+def _add_outputs(hidden: np.ndarray, top: np.ndarray, played: np.ndarray, outputs: np.ndarray) -> None:
+    for row in range(len(played)):
+        values = load(hidden, row)
+        outputs[row] += total(if_above(0, values, 0, values) * load(top, played[row]))
+
+
+@shared_part
+def _pull_back(
+    hidden: np.ndarray, top: np.ndarray, played: np.ndarray, upstream: np.ndarray, for_top: np.ndarray
 ) -> None:
-    """`networks.blocks` derives it: everything follows from each arm's sum of g a x'."""
-    first, bias, head, head_bias = tensors[0][seed], tensors[1][seed, 0], tensors[2][seed, 0], tensors[3][seed, 0, 0]
-    width, size, real = len(head), first.shape[1], first.dtype.type
-    for_first, for_bias = np.empty(first.shape, first.dtype), np.zeros((1, width), first.dtype)
-    for_head, for_head_bias = np.zeros((1, width), first.dtype), np.zeros((1, 1), first.dtype)
-    weight, piece = np.empty((size + 1, width), first.dtype), np.empty((size + 1, width), first.dtype)
-    scratch, scale = np.empty((_ROWS_AT_ONCE, width), first.dtype), real(1 / len(reward))
-    for arm in range(len(starts) - 1):
-        sums = np.zeros((size + 1, width), first.dtype)
-        for unit in range(width):
-            for column in range(size + 1):
-                weight[column, unit] = first[arm * width + unit, column] if column < size else bias[unit]
-        for start in range(starts[arm], starts[arm + 1], _ROWS_AT_ONCE):
-            rows = inputs[start : min(start + _ROWS_AT_ONCE, starts[arm + 1])]
-            hidden = np.dot(rows, weight, scratch[: len(rows)])
-            for row in range(len(rows)):
-                output[start + row] = head_bias + _rectified_dot(hidden, row, head)
-            for row in range(len(rows)):
-                upstream = real(_error(output[start + row], reward[start + row], logistic)) * scale
-                for_head_bias[0, 0] += upstream
-                for unit in range(width):
-                    hidden[row, unit] = upstream if hidden[row, unit] > 0 else real(0)
-            np.dot(rows.T, hidden, piece)
-            for column in range(size + 1):
-                for unit in range(width):
-                    sums[column, unit] += piece[column, unit]
-        for unit in range(width):
-            for_bias[0, unit] += sums[size, unit] * head[unit]
-            for column in range(size + 1):
-                for_head[0, unit] += sums[column, unit] * weight[column, unit]
-            for column in range(size):
-                for_first[arm * width + unit, column] = sums[column, unit] * head[unit]
-    _apply(seed, tensors, rates, (for_first, for_bias, for_head, for_head_bias))
+    """Give the arms' weights their gradients, and replace the hidden values with theirs."""
+    for row in range(len(for_top)):
+        store(for_top, row, 0)
+    for row in range(len(played)):
+        values, arm = load(hidden, row), played[row]
+        store(for_top, arm, load(for_top, arm) + upstream[row] * if_above(values, 0, values, 0))
+        store(hidden, row, if_above(values, 0, upstream[row] * load(top, arm), 0))
 
 
 @part
-def _rectified_dot(hidden: np.ndarray, row: int, head: np.ndarray) -> Any:
-    total = zero = head.dtype.type(0)
-    for unit in range(len(head)):
-        total += (zero if hidden[row, unit] < 0 else hidden[row, unit]) * head[unit]
-    return total
-
-
-@part
-def _error(output: float, reward: float, logistic: bool) -> float:
-    return (1 / (1 + np.exp(-output)) if logistic else output) - reward
-
-
-@routine
-def _apply(seed: int, tensors: Arrays, rates: Rates, gradients: Arrays) -> None:
-    """`GradientRefit.apply_gradients`. An unused part of the descent has arrays of no seeds."""
-    number, rate, penalty, average = rates
-    real = gradients[0].dtype.type
-    for at in range(4):
-        gradient, weight = gradients[at].reshape(-1), tensors[at][seed].reshape(-1)
-        anchor, means, squares, averaged = tensors[4 + at], tensors[8 + at], tensors[12 + at], tensors[16 + at]
-        _penalise(gradient, weight, anchor[seed].reshape(-1) if len(anchor) else weight[:0], real(penalty))
-        if len(means):
-            _adam(gradient, means[seed].reshape(-1), squares[seed].reshape(-1), number)
-        for entry in range(len(weight)):
-            weight[entry] = _flushed(weight[entry] - real(rate) * gradient[entry], real(_TINY))
-        if len(averaged):
-            mean = averaged[seed].reshape(-1)
-            for entry in range(len(weight)):
-                mean[entry] = _flushed(mean[entry] + real(average) * (weight[entry] - mean[entry]), real(_TINY))
-
-
-@part
-def _penalise(gradient: np.ndarray, weight: np.ndarray, anchor: np.ndarray, penalty: float) -> None:
-    if len(anchor):
-        for entry in range(len(weight)):
-            gradient[entry] += penalty * _flushed(weight[entry] - anchor[entry], weight.dtype.type(_TINY))
-    else:
-        for entry in range(len(weight)):
-            gradient[entry] += penalty * weight[entry]
-
-
-@part
-def _adam(gradient: np.ndarray, means: np.ndarray, squares: np.ndarray, number: int) -> None:
-    """Turn the gradient into the direction of Adam's step."""
-    real = gradient.dtype.type
-    for_mean, for_square = real(1 / (1 - BETAS[0] ** number)), real(1 / (1 - BETAS[1] ** number))
-    for entry in range(len(gradient)):
-        value = _flushed(gradient[entry], real(_TINY))
-        mean = _flushed(means[entry] + real(1 - BETAS[0]) * (value - means[entry]), real(_TINY))
-        square = _flushed(real(BETAS[1]) * squares[entry] + real(1 - BETAS[1]) * value * value, real(_TINY**2))
-        means[entry], squares[entry] = mean, square
-        gradient[entry] = for_mean * mean / (np.sqrt(for_square * square) + real(EPSILON))
-
-
-@part
-def _flushed(value: float, tiny: float) -> float:
-    return tiny - tiny if abs(value) < tiny else value
+def _clear(values: np.ndarray) -> None:
+    for at in range(len(values)):
+        values[at] = 0

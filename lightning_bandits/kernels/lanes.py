@@ -1,4 +1,4 @@
-"""A number type for kernels that stands for 64 events at once.
+"""A number type for kernels that stands for 64 numbers at once: events in replay, and hidden units in a round.
 
 LLVM holds it in vector registers, on any CPU. It does not do that for a loop over events that has loops over
 a layer's units inside it, whose lengths it cannot know. A tile is a (rows, LANES) array of such numbers.
@@ -57,6 +57,14 @@ def _spread(context: Any, builder: Any, value: Any, kind: Any, lanes: Lanes) -> 
     return builder.shuffle_vector(first, empty, ir.VectorType(index, LANES)(None))
 
 
+def _joined(builder: Any, pieces: list[Any]) -> Any:
+    while len(pieces) > 1:
+        count = 2 * pieces[0].type.count
+        order = ir.VectorType(ir.IntType(32), count)(list(range(count)))
+        pieces = [builder.shuffle_vector(*pair, order) for pair in zip(pieces[::2], pieces[1::2], strict=True)]
+    return pieces[0]
+
+
 def _call(builder: Any, name: str, result: ir.Type, *values: Any) -> Any:
     suffix = f"v{LANES}{values[-1].type.element.intrinsic_name}"
     kind = ir.FunctionType(result, [value.type for value in values])
@@ -113,6 +121,43 @@ def total(_: Any, lanes: Lanes) -> Typed:
 
 
 @intrinsic
+def least(_: Any, lanes: Lanes) -> Typed:
+    def write(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _call(builder, "vector.reduce.fmin", values[0].type.element, values[0])
+
+    return lanes.dtype(lanes), write
+
+
+@intrinsic
+def differing(_: Any, lanes: Lanes, value: Any) -> Typed:
+    """A set of lanes, as the bits of an integer: those that do not equal the value."""
+
+    def write(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        differs = builder.fcmp_unordered("!=", values[0], _spread(context, builder, values[1], value, lanes))
+        return builder.bitcast(differs, ir.IntType(LANES))
+
+    return types.int64(lanes, value), write
+
+
+@intrinsic
+def count_bits(_: Any, bits: Any) -> Typed:
+    def write(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ctpop(values[0])
+
+    return bits(bits), write
+
+
+@intrinsic
+def lowest_bit(_: Any, bits: Any) -> Typed:
+    """Its position. There must be one."""
+
+    def write(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.cttz(values[0], cgutils.true_bit)
+
+    return bits(bits), write
+
+
+@intrinsic
 def if_above(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Typed:
     """Lane by lane, `then if left > right else otherwise`."""
     kinds = left, right, then, otherwise
@@ -153,13 +198,32 @@ def outer(_: Any, left: Any, starts: Any, step: Any, right: Any, row: Any) -> Ty
             number = builder.insert_element(factor, builder.load(builder.gep(numbers, [place])), index(0))
             number = builder.shuffle_vector(number, number, ir.VectorType(index, SIDE)(None))
             pieces.append(builder.fmul(number, factor, flags=_FLAGS))
-        while len(pieces) > 1:
-            count = 2 * pieces[0].type.count
-            order = ir.VectorType(index, count)(list(range(count)))
-            pieces = [builder.shuffle_vector(*pair, order) for pair in zip(pieces[::2], pieces[1::2], strict=True)]
-        return pieces[0]
+        return _joined(builder, pieces)
 
     return Lanes(left.dtype)(left, starts, types.intp, right, types.intp), write
+
+
+@intrinsic
+def transpose_square(_: Any, source: Any, starts: Any, step: Any, target: Any, place: Any, stride: Any) -> Typed:
+    """For a and b below SIDE, target.flat[place + b * stride + a] = source.flat[starts[a] + step + b]."""
+    assert source.layout == starts.layout == target.layout == "C"
+
+    def write(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        given, firsts, taken = (
+            context.make_array(signature.args[at])(context, builder, values[at]).data for at in (0, 1, 3)
+        )
+        index, narrow = values[2].type, ir.VectorType(context.get_value_type(source.dtype), SIDE).as_pointer()
+        places = [builder.add(builder.load(builder.gep(firsts, [index(a)])), values[2]) for a in range(SIDE)]
+        rows = [builder.load(builder.bitcast(builder.gep(given, [at]), narrow), align=4) for at in places]
+        square = _joined(builder, rows)
+        for b in range(SIDE):
+            column = builder.shuffle_vector(
+                square, square, ir.VectorType(ir.IntType(32), SIDE)([*range(b, LANES, SIDE)])
+            )
+            start = builder.gep(taken, [builder.add(values[4], builder.mul(values[5], index(b)))])
+            builder.store(column, builder.bitcast(start, narrow), align=4)
+
+    return types.none(source, starts, types.intp, target, types.intp, types.intp), write
 
 
 @intrinsic
@@ -196,3 +260,4 @@ def _define(instruction: str, *operators: Callable[[Any, Any], Any]) -> None:
 
 _define("fadd", operator.add, operator.iadd)
 _define("fmul", operator.mul)
+_define("fsub", operator.sub)
