@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lightning_bandits.kernels.jit import routine, shared_part
-from lightning_bandits.kernels.lanes import LANES, SIDE, transpose_square
+from lightning_bandits.kernels.lanes import LANES, SIDE, store, transpose_square
 
 _CACHE_LINE = 64  # bytes
 
@@ -16,6 +16,14 @@ def new_tiles(count: int, rows: int, dtype: Any) -> np.ndarray:
     room = np.empty(count * rows * LANES + _CACHE_LINE, dtype)
     start = -np.intp(room.ctypes.data) % _CACHE_LINE // room.itemsize
     return room[start : start + count * rows * LANES].reshape(count, rows, LANES)
+
+
+@routine
+def filled_tile(rows: int, value: float, dtype: Any) -> np.ndarray:
+    tile = new_tiles(1, rows, dtype)[0]
+    for row in range(rows):
+        store(tile, row, value)
+    return tile
 
 
 @routine

@@ -13,6 +13,7 @@ from lightning_bandits.kernels.replay.gradients import Diagonals, gradient_varia
 from lightning_bandits.kernels.replay.layers import fill_lanes, forward, new_tile
 from lightning_bandits.kernels.replay.model import Model
 from lightning_bandits.kernels.replay.projection import new_projection, project
+from lightning_bandits.kernels.tiles import filled_tile, transpose
 
 # The rows of `state`: the candidate at hand, the best so far, and a sum that turns NaN unless all scores are finite.
 _MEAN, _VARIANCE, _BARRED, _WINS, _BEST_SCORE, _BEST_DRAW, _BEST_ACTION, _BEST_VARIANCE, _POISON = range(9)
@@ -41,17 +42,17 @@ def choose_events(
     and the higher draw wins a tie.
     """
     tile, projection, dtype = new_tile(model), new_projection(model), catalogue.dtype
-    users, items = np.ones((catalogue.shape[1], LANES), dtype), np.empty((catalogue.shape[1], LANES), dtype)
-    noise, state = np.zeros((arms.shape[1], LANES), dtype), np.zeros((_POISON + 1, LANES), dtype)
-    upstream = new_tile(model)
+    users, items = filled_tile(catalogue.shape[1], 1.0, dtype), filled_tile(catalogue.shape[1], 0.0, dtype)
+    noise, state = filled_tile(arms.shape[1], 0.0, dtype), filled_tile(_POISON + 1, 0.0, dtype)
+    upstream, starts = new_tile(model), np.empty(LANES, np.int64)
     events, rows = np.arange(len(context)), np.empty(LANES, np.int64)
     for start in range(0, len(events), LANES):
         count = fill_lanes(events, start, rows)
         project(projection, context, rows, tile)
         _describe_users(model, tile, users)
         if diagonals is not None:
-            _transpose(diagonals.events[start : start + count], users[len(users) - diagonals.events.shape[1] :])
-        _transpose(draws[start : start + count], noise)
+            _take_rows(diagonals.events, rows, starts, users[len(users) - diagonals.events.shape[1] :])
+        _take_rows(draws, rows, starts, noise)
         shared = _repeats(arms[start : start + count].ravel(), len(noise)) and _repeats(
             mask[start : start + count].ravel(), len(noise)
         )
@@ -61,9 +62,8 @@ def choose_events(
             if not shared:
                 for lane in range(LANES):
                     state[_BARRED, lane] = 0 if mask[rows[lane], candidate] else -np.inf
-                    item = _checked(arms[rows[lane], candidate], len(catalogue))
-                    for column in range(len(items)):
-                        items[column, lane] = catalogue[item, column]
+                    starts[lane] = _checked(arms[rows[lane], candidate], len(catalogue))
+                _take_rows(catalogue, starts, starts, items)
                 _posterior(model, root, users, items, tile, state)
                 if diagonals is not None:
                     _add_variance(state, gradient_variance(model, diagonals, users, items, tile, upstream))
@@ -157,10 +157,11 @@ def _dot(users: np.ndarray, item: np.ndarray, start: int, count: int) -> Any:
 
 
 @part
-def _transpose(events: np.ndarray, tile: np.ndarray) -> None:
-    for row in range(len(tile)):
-        for lane in range(len(events)):
-            tile[row, lane] = events[lane, row]
+def _take_rows(matrix: np.ndarray, rows: np.ndarray, starts: np.ndarray, tile: np.ndarray) -> None:
+    """Give each lane one of the matrix's rows. `starts` is scratch, and may be `rows`."""
+    for lane in range(LANES):
+        starts[lane] = rows[lane] * len(tile)
+    transpose(matrix, starts, len(tile), tile, LANES)
 
 
 @part

@@ -8,6 +8,7 @@ from lightning_bandits.kernels.jit import kernel, part
 from lightning_bandits.kernels.lanes import LANES, if_above, if_set, load, spread, store
 from lightning_bandits.kernels.replay.layers import new_tile
 from lightning_bandits.kernels.replay.model import Model
+from lightning_bandits.kernels.tiles import filled_tile
 
 
 @kernel
@@ -26,8 +27,8 @@ def mean_of_passes(
     """
     tile, (width, joined), depth = new_tile(model), model.weights[0].shape, len(model.weights) - 1
     passes, gain, candidates = len(kept) // depth, tile.dtype.type(gain), arms.shape[1]
-    tiles, output = len(kept[0]) // width, np.zeros((1, LANES), tile.dtype)
-    first = np.zeros((width * candidates, LANES), tile.dtype)  # of LANES events, whose pairs fill K tiles
+    tiles, output = len(kept[0]) // width, filled_tile(1, 0.0, tile.dtype)
+    first = filled_tile(width * candidates, 0.0, tile.dtype)  # of LANES events, whose pairs fill K tiles
     by_pair, flat = first.reshape(width, LANES, candidates), scores.reshape(-1)
     for start in range(0, len(arms), LANES):
         count = min(LANES, len(arms) - start)

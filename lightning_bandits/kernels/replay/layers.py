@@ -8,6 +8,7 @@ import numpy as np
 from lightning_bandits.kernels.jit import part, routine
 from lightning_bandits.kernels.lanes import LANES, if_above, load, spread, store, total
 from lightning_bandits.kernels.replay.model import Model
+from lightning_bandits.kernels.tiles import filled_tile
 
 
 @routine
@@ -15,7 +16,7 @@ def new_tile(model: Model) -> np.ndarray:
     rows = model.weights[0].shape[1]
     for weight in model.weights:
         rows += len(weight)
-    return np.zeros((rows, LANES), model.embedding.dtype)
+    return filled_tile(rows, 0.0, model.embedding.dtype)
 
 
 @part

@@ -11,6 +11,7 @@ import numpy as np
 from lightning_bandits.kernels.jit import part, routine
 from lightning_bandits.kernels.lanes import LANES, SIDE, load, outer, prefetch, spread, store
 from lightning_bandits.kernels.replay.model import Model
+from lightning_bandits.kernels.tiles import filled_tile
 
 
 class Projection(NamedTuple):
@@ -37,7 +38,7 @@ def new_projection(model: Model) -> Projection:
     (size, width), dtype = model.projection.shape, model.projection.dtype
     weights = np.zeros((-(-size // SIDE), width, SIDE), dtype)
     _group(model.projection, size, weights)
-    return Projection(weights, model.projection_bias, np.zeros(LANES, np.int64), np.zeros((1, LANES), dtype))
+    return Projection(weights, model.projection_bias, np.zeros(LANES, np.int64), filled_tile(1, 0.0, dtype))
 
 
 @routine
