@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_bandits.core.linalg import flat_index
+from lightning_bandits.core.pages import new_empty
 from lightning_bandits.core.types import Examples, Rounds
 from lightning_bandits.errors import BanditError
 
@@ -119,7 +120,7 @@ class History:
             self._capacity = min(max(needed, 2 * self._capacity), self.window or 2**62)
         self._arrays = {}
         for name, values in like.items():
-            grown = values.new_empty(values.shape[0], self._capacity, *values.shape[2:])
+            grown = new_empty(values, values.shape[0], self._capacity, *values.shape[2:])
             if name in self._columns:
                 grown[:, : self.size] = self._columns[name][:, : self.size]
             self._columns[name], self._rows[name] = grown, grown.flatten(0, 1)

@@ -15,6 +15,7 @@ from torch import Tensor
 from lightning_bandits.core.contracts import Precision
 from lightning_bandits.core.features import Factor, FactorShape
 from lightning_bandits.core.linalg import dot_each, flat_index, linear, outer_sum, take_rows
+from lightning_bandits.core.pages import new_empty
 from lightning_bandits.core.team import ALONE, Team
 from lightning_bandits.errors import BanditError
 
@@ -159,7 +160,8 @@ class FullPrecision(Precision):
         self.lam = lam
         self.blocks, self.width = _full_layout(shapes)
         self._identity = torch.eye(self.width, dtype=torch.float64, device=device)
-        self.root = (self._identity / lam**0.5).repeat(seeds, self.blocks, 1, 1)
+        self.root = new_empty(self._identity, seeds, self.blocks, self.width, self.width)
+        self.root.copy_(self._identity / lam**0.5)
 
     def variance(self, features: Sequence[Factor]) -> Tensor:
         phi, root = self._phi(features), self.root

@@ -15,7 +15,7 @@ from lightning_bandits.core.randomness import Randomness
 from lightning_bandits.core.team import Team
 from lightning_bandits.core.types import Examples, Feedback, Problem, Rounds
 from lightning_bandits.errors import BanditError
-from lightning_bandits.kernels import jit
+from lightning_bandits.kernels import threads
 from lightning_bandits.kernels.replay import model
 
 pytestmark = pytest.mark.slow  # on a machine that has yet to compile them
@@ -174,10 +174,10 @@ def test_a_kernel_chooses_and_learns_as_torch_does(name, changes, expected):
 @pytest.mark.parametrize(("name", "changes"), [("pixels", {"refit": {"batch_size": 70}}), ("blocks", {"refit": FULL})])
 def test_threads_change_no_bit(name, changes, monkeypatch):
     states, used = [], []
-    monkeypatch.setattr(jit, "WORK_PER_THREAD", 1)
-    monkeypatch.setattr(jit, "_pool", lambda process, real=jit._pool: used.append(threads) or real(process))
-    for threads in (1, 2):
-        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+    monkeypatch.setattr(threads, "WORK_PER_THREAD", 1)
+    monkeypatch.setattr(threads, "_pool_size", lambda real=threads._pool_size: used.append(count) or real())
+    for count in (1, 2):
+        monkeypatch.setattr(torch, "get_num_threads", lambda count=count: count)
         agents = make(name, **changes)
         play(*agents)
         states.append(agents[0].state_dict())

@@ -4,6 +4,7 @@ Compiled code checks no shapes, so anything unusual is declined and left to torc
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -28,6 +29,7 @@ WORK_PER_THREAD = 2_000_000
 """Multiply-adds. With fewer, waking a thread costs more than it saves."""
 
 _MOST_ROWS_INTO_Z = 24  # more cost less as one factorisation
+_THREADED_BY_BLAS = 2**19  # multiply-adds, from which its own threads would change how it rounds
 _LOSSES = LOSSES["squared"], LOSSES["logistic"]
 _FORMS = FullPrecision, DiagonalPrecision, CountPrecision, ScalarPrecision
 _COLUMNS = {"context", "arms", "reward"}
@@ -162,11 +164,12 @@ class BlockKernel(_ViewingKernel):
         )
         reward = np.take_along_axis(everything.reward.numpy(), order, 1).astype(inputs.dtype)
         starts = np.stack([np.r_[0, np.bincount(own, minlength=blocks).cumsum()] for own in played])
-        output, work = np.empty_like(reward), 2 * inputs[0].size * network.width
+        kernels, output, work = _compiled("blocks"), np.empty_like(reward), 2 * inputs[0].size * network.width
 
         def take_step(ages: Rows, step: Step) -> tuple[Rows, Rows]:
             given = tensors, tuple(step), inputs, reward, starts, loss == _LOSSES[1], output
-            _compiled("blocks").step_on_blocks(len(inputs), work, *given)
+            with kernels.BLAS.limit(limits=1) if work >= _THREADED_BY_BLAS else nullcontext():
+                kernels.step_on_blocks(len(inputs), work, *given)
             return output, reward
 
         return take_step

@@ -3,10 +3,14 @@
 from typing import Any
 
 import numpy as np
+import scipy.linalg  # noqa: F401  The kernel calls its BLAS, which must be loaded before its threads can be limited.
+from threadpoolctl import ThreadpoolController
 
-from lightning_bandits.kernels.jit import OverSeeds, part, routine
+from lightning_bandits.kernels.jit import part, routine
 from lightning_bandits.kernels.round.descent import Arrays, Rates, descend, error_of
+from lightning_bandits.kernels.threads import OverSeeds
 
+BLAS = ThreadpoolController().select(user_api="blas")
 _ROWS_AT_ONCE = 96  # so that their hidden values stay in cache
 
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_bandits.kernels.jit import OverSeeds, part
+from lightning_bandits.kernels.jit import part
+from lightning_bandits.kernels.threads import OverSeeds
 
 Arrays = tuple[np.ndarray, ...]
 

@@ -6,10 +6,11 @@ hidden bias. It is zero past the last unit, so that those lanes count for nothin
 
 import numpy as np
 
-from lightning_bandits.kernels.jit import OverSeeds, part, shared_part
+from lightning_bandits.kernels.jit import part, shared_part
 from lightning_bandits.kernels.lanes import LANES, if_above, load, prefetch, store, total
 from lightning_bandits.kernels.round.descent import Arrays, Rates, descend, error_of
 from lightning_bandits.kernels.round.first_layer import backward, forward, split
+from lightning_bandits.kernels.threads import OverSeeds
 from lightning_bandits.kernels.tiles import new_tiles, row_starts, transpose
 
 
