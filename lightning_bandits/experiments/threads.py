@@ -9,8 +9,8 @@ from threadpoolctl import threadpool_limits
 
 from lightning_bandits.core.types import Problem
 from lightning_bandits.experiments.settings import RunSettings
-from lightning_bandits.kernels.round import WORK_PER_THREAD
 
+_WORK_PER_THREAD = 2_000_000  # multiply-adds in a round. With fewer, a core would be kept busy for little gain.
 _ROWS_FOR_TORCH = 3  # its threads share single operations, not seeds, and so need a far larger network to pay
 
 
@@ -36,7 +36,7 @@ def choose_threads(settings: RunSettings, problem: Problem, seeds: int, ranks: i
     if (cap := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
         cores = min(cores, int(cap))
     rows = settings.refit.batch_size if settings.refit.batches == "sample" and problem.is_table else _ROWS_FOR_TORCH
-    return max(1, min(cores, 3 * rows * seeds * count_weights(settings, problem) // WORK_PER_THREAD))
+    return max(1, min(cores, 3 * rows * seeds * count_weights(settings, problem) // _WORK_PER_THREAD))
 
 
 def use_threads(count: int) -> None:

@@ -4,8 +4,10 @@ The threads are Numba's. Where it finds OpenMP they are PyTorch's too, and stay 
 Waking a pool of Python's would cost as much as it saved.
 """
 
+import math
 import os
 import threading
+import time
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -24,6 +26,38 @@ _SHARE = types.UniTuple(types.int64, 2)
 _ONE_AT_A_TIME = threading.Lock()  # without OpenMP, Numba aborts if two threads use its pool at once
 
 
+class FreeCores:
+    """How many cores the threads have lately had. Waiting for one that has none takes far longer than its share.
+
+    So once they fall short, fewer are used for a pause, which doubles each time that they fall short again.
+    """
+
+    _SAMPLE, _LONGEST_PAUSE = 0.1, 8.0  # seconds
+
+    def __init__(self) -> None:
+        self._most, self._until, self._pause = 1, -math.inf, 0.0
+        self._wall = self._wanted = self._had = 0.0
+
+    def limit(self, threads: int, now: float) -> int:
+        return min(threads, self._most) if now < self._until else threads
+
+    def note(self, threads: int, start: float, stop: float, cpu: float) -> None:
+        self._wall += stop - start
+        self._wanted += threads * (stop - start)
+        self._had += cpu
+        if self._wall < self._SAMPLE:
+            return
+        if self._wanted - self._had > self._wall / 2:
+            self._most, self._until = max(1, round(self._had / self._wall)), stop + self._pause
+            self._pause = min(2 * self._pause + self._SAMPLE, self._LONGEST_PAUSE)
+        elif stop > self._until + self._SAMPLE:
+            self._pause = 0.0
+        self._wall = self._wanted = self._had = 0.0
+
+
+_FREE = FreeCores()
+
+
 class OverSeeds:
     """For a kernel whose first argument is a range of seeds, as its two ends, and whose second holds the weights.
 
@@ -38,16 +72,18 @@ class OverSeeds:
     def __call__(self, seeds: int, work: int, *arguments: Any) -> int:
         """`work` is about how many multiply-adds a seed takes. PyTorch's number of threads is the most used."""
         threads = min(seeds * work // WORK_PER_THREAD, seeds, torch.get_num_threads())
-        if threads < 2 or (threads := min(threads, _pool_size())) < 2:
+        if threads < 2 or (threads := _FREE.limit(min(threads, _pool_size()), time.perf_counter())) < 2:
             return self.compiled((0, seeds), *arguments)
         with _ONE_AT_A_TIME:
             if (dtype := arguments[0][0].dtype) not in self._dividers:
                 self._dividers[dtype] = self._divider(numba.typeof(arguments))
             usual = numba.get_num_threads()
             numba.set_num_threads(threads)
+            start, cpu = time.perf_counter(), time.process_time()
             try:
                 return self._dividers[dtype](seeds, threads, arguments)
             finally:
+                _FREE.note(threads, start, time.perf_counter(), time.process_time() - cpu)
                 numba.set_num_threads(usual)
 
     def _divider(self, given: Any) -> Callable[..., int]:

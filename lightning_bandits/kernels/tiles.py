@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_bandits.kernels.jit import routine, shared_part
+from lightning_bandits.kernels.jit import part, routine, shared_part
 from lightning_bandits.kernels.lanes import LANES, SIDE, store, transpose_square
 
 _CACHE_LINE = 64  # bytes
@@ -48,3 +48,11 @@ def transpose(source: np.ndarray, starts: np.ndarray, columns: int, target: np.n
         for left in range(0, columns, SIDE):
             column = min(left, columns - SIDE)
             transpose_square(source, starts[row:], column, target, column * stride + row, stride)
+
+
+@part
+def take_rows(matrix: np.ndarray, rows: np.ndarray, starts: np.ndarray, tile: np.ndarray) -> None:
+    """Give each lane one of the matrix's rows. `starts` is scratch, and may be `rows`."""
+    for lane in range(LANES):
+        starts[lane] = rows[lane] * len(tile)
+    transpose(matrix, starts, len(tile), tile, LANES)

@@ -68,10 +68,8 @@ class ClickLog:
         numbers = np.where(np.isnan(numbers), self.context_mean[: numbers.shape[1]], numbers)
         versions, pool = read_pools(self._columns, rows)
         pools = np.where(versions < 0, -1, self.version_items[versions]) if self.changing else versions
-        context, rates = _context(numbers, flags, width, standard), None
-        if self._truth:
-            plain = context if standard is None else _context(numbers, flags, width, None)
-            rates = self._truth.click_rates(plain, pools, pool)
+        context = _context(numbers, flags, width, standard)
+        rates = self._truth.click_rates(context, pools, pool, standard) if self._truth else None
         return Events(
             context=context,
             pools=pools,

@@ -1,6 +1,7 @@
 """The true click rates of a synthetic log, and the small file that keeps them beside it."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -36,12 +37,23 @@ class Truth:
         column = {item: index for index, item in enumerate(self.items)}
         return replace(self, items=items, rates=self.rates[:, [column[item] for item in items]])
 
-    def click_rates(self, context: np.ndarray, pools: np.ndarray, pool: np.ndarray) -> np.ndarray:
-        """(N, K) rates given the features, not the hidden segment, so a policy can reach the oracle."""
+    def click_rates(
+        self,
+        context: np.ndarray,
+        pools: np.ndarray,
+        pool: np.ndarray,
+        standard: tuple[Sequence[float], Sequence[float]] | None = None,
+    ) -> np.ndarray:
+        """(N, K) rates given the features, not the hidden segment, so a policy can reach the oracle.
+
+        `standard` is the mean and the scale that the context has been standardised by, if it has.
+        """
         # A feature that is always set says nothing, and its log-odds would be infinite.
         features = np.where(self.features < 1, self.features, 0.5)
-        prior = np.log(self.shares) + np.log1p(-features).sum(axis=1)
-        evidence = logit(features).astype(np.float32) @ context.T + prior.astype(np.float32)[:, None]
+        prior, odds = np.log(self.shares) + np.log1p(-features).sum(axis=1), logit(features)
+        if standard is not None:
+            prior, odds = prior + odds @ standard[0], odds * standard[1]
+        evidence = odds.astype(np.float32) @ context.T + prior.astype(np.float32)[:, None]
         segments = softmax(evidence, axis=0).T
         by_pool = np.where(pools >= 0, self.rates[:, pools], 0).astype(np.float32)
         rates = np.empty((len(pool), pools.shape[1]), np.float32)

@@ -175,6 +175,7 @@ def test_a_kernel_chooses_and_learns_as_torch_does(name, changes, expected):
 def test_threads_change_no_bit(name, changes, monkeypatch):
     states, used = [], []
     monkeypatch.setattr(threads, "WORK_PER_THREAD", 1)
+    monkeypatch.setattr(threads.FreeCores, "limit", lambda self, wanted, now: wanted)  # however busy the machine
     monkeypatch.setattr(threads, "_pool_size", lambda real=threads._pool_size: used.append(count) or real())
     for count in (1, 2):
         monkeypatch.setattr(torch, "get_num_threads", lambda count=count: count)

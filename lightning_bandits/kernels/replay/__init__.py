@@ -141,12 +141,12 @@ def _choose_with_dropout(
     (users, catalogues), models = dropout_tables(network, rounds.context), as_models(network, network.weights)
     action, gain = np.zeros(arms.shape[:2], np.int64), 1 / (1 - explorer.rate)
     for part, random in pieces:
-        items, dropout = _by_seed(arms[:, part].view(np.uint64)), Dropout(explorer.rate, random)
-        scores = np.zeros((len(models), *items[0].shape), users.dtype)
+        items, dropout = _by_seed(arms[:, part]), Dropout(explorer.rate, random)
+        scores = np.empty((len(models), *items[0].shape), users.dtype)
         kept = [tiles(dropout, depth, items[0].size) for _ in range(explorer.passes) for depth in range(len(widths))]
         for seed, model in enumerate(models):
-            own, columns = tuple(mask[seed] for mask in kept), users[seed, part].T.copy()
-            mean_of_passes(model, columns, catalogues[seed], items[seed], own, gain, scores[seed])
+            own = tuple(mask[seed] for mask in kept)
+            mean_of_passes(model, users[seed, part], catalogues[seed], items[seed], own, gain, scores[seed])
         if not np.isfinite(scores.sum()):
             raise FloatingPointError
         action[:, part] = _highest(scores, None if rounds.mask is None else rounds.mask[:, part], explorer, random)

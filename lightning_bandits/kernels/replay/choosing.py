@@ -13,7 +13,7 @@ from lightning_bandits.kernels.replay.gradients import Diagonals, gradient_varia
 from lightning_bandits.kernels.replay.layers import fill_lanes, forward, new_tile
 from lightning_bandits.kernels.replay.model import Model
 from lightning_bandits.kernels.replay.projection import new_projection, project
-from lightning_bandits.kernels.tiles import filled_tile, transpose
+from lightning_bandits.kernels.tiles import filled_tile, take_rows
 
 # The rows of `state`: the candidate at hand, the best so far, and a sum that turns NaN unless all scores are finite.
 _MEAN, _VARIANCE, _BARRED, _WINS, _BEST_SCORE, _BEST_DRAW, _BEST_ACTION, _BEST_VARIANCE, _POISON = range(9)
@@ -51,8 +51,8 @@ def choose_events(
         project(projection, context, rows, tile)
         _describe_users(model, tile, users)
         if diagonals is not None:
-            _take_rows(diagonals.events, rows, starts, users[len(users) - diagonals.events.shape[1] :])
-        _take_rows(draws, rows, starts, noise)
+            take_rows(diagonals.events, rows, starts, users[len(users) - diagonals.events.shape[1] :])
+        take_rows(draws, rows, starts, noise)
         shared = _repeats(arms[start : start + count].ravel(), len(noise)) and _repeats(
             mask[start : start + count].ravel(), len(noise)
         )
@@ -63,7 +63,7 @@ def choose_events(
                 for lane in range(LANES):
                     state[_BARRED, lane] = 0 if mask[rows[lane], candidate] else -np.inf
                     starts[lane] = _checked(arms[rows[lane], candidate], len(catalogue))
-                _take_rows(catalogue, starts, starts, items)
+                take_rows(catalogue, starts, starts, items)
                 _posterior(model, root, users, items, tile, state)
                 if diagonals is not None:
                     _add_variance(state, gradient_variance(model, diagonals, users, items, tile, upstream))
@@ -154,14 +154,6 @@ def _dot(users: np.ndarray, item: np.ndarray, start: int, count: int) -> Any:
     for row in range(start, start + count):
         value += load(users, row) * load(item, row)
     return value
-
-
-@part
-def _take_rows(matrix: np.ndarray, rows: np.ndarray, starts: np.ndarray, tile: np.ndarray) -> None:
-    """Give each lane one of the matrix's rows. `starts` is scratch, and may be `rows`."""
-    for lane in range(LANES):
-        starts[lane] = rows[lane] * len(tile)
-    transpose(matrix, starts, len(tile), tile, LANES)
 
 
 @part

@@ -58,7 +58,7 @@ def dropout_tables(network: EmbeddingMLP, context: Tensor) -> tuple[np.ndarray, 
     user = torch.stack([torch.addmm(*parts) for parts in zip(bias, context, network.user.weight.mT, strict=True)])
     sides = [user @ first[:, :, : user.shape[2]].mT, user, torch.ones_like(user[..., :1])]
     users, catalogue = torch.cat(sides if heads.numel() else sides[:1], 2), torch.cat([network.item_parts(), heads], 2)
-    return users.numpy(), catalogue.mT.contiguous().numpy()
+    return users.contiguous().numpy(), catalogue.contiguous().numpy()
 
 
 def _heads(network: EmbeddingMLP) -> Tensor:

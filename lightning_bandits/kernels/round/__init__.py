@@ -25,8 +25,8 @@ from lightning_bandits.explorers import DropoutExplorer, EpsilonGreedy, Posterio
 TakeStep = Callable[[Rows, Step], tuple[Rows, Rows]]
 Arrays = tuple[np.ndarray, ...]
 
-WORK_PER_THREAD = 2_000_000
-"""Multiply-adds. With fewer, waking a thread costs more than it saves."""
+WORK_PER_THREAD = 500_000
+"""Multiply-adds. With fewer, handing them to a thread costs more than it saves."""
 
 _MOST_ROWS_INTO_Z = 24  # more cost less as one factorisation
 _THREADED_BY_BLAS = 2**19  # multiply-adds, from which its own threads would change how it rounds
