@@ -11,7 +11,7 @@ _ALIGNMENT = 64  # torch's own. Some sums round by where their numbers lie.
 
 
 def new_empty(like: Tensor, *shape: int) -> Tensor:
-    """`like.new_empty`. A large one on a CPU is NumPy's, whose huge pages take a twentieth off a round of many seeds."""
+    """`like.new_empty`. A large one on a CPU is NumPy's, for its huge pages: they save many seeds a twentieth."""
     size = math.prod(shape) * like.element_size()
     if not like.is_cpu or size < _HUGE:
         return like.new_empty(shape)

@@ -174,6 +174,7 @@ def test_a_kernel_chooses_and_learns_as_torch_does(name, changes, expected):
 @pytest.mark.parametrize(("name", "changes"), [("pixels", {"refit": {"batch_size": 70}}), ("blocks", {"refit": FULL})])
 def test_threads_change_no_bit(name, changes, monkeypatch):
     states, used = [], []
+    threads._pool_size()  # starting the pool would make the pretended number torch's own
     monkeypatch.setattr(threads, "WORK_PER_THREAD", 1)
     monkeypatch.setattr(threads.FreeCores, "limit", lambda self, wanted, now: wanted)  # however busy the machine
     monkeypatch.setattr(threads, "_pool_size", lambda real=threads._pool_size: used.append(count) or real())
