@@ -16,6 +16,7 @@ RUNS = [(1, 1), (8, 1), (64, 1), (64, 2)]
 def main() -> None:
     data, recipe = table_for("--data.name statlog"), settings_for("")
     train("--rounds 10 --data.name iris")  # imports W&B and loads the kernels
+    train("--rounds 100 --seeds 64 --threads 2", data)  # and what shares them among threads
     play_table(data.features, data.labels, recipe, 10, 0)
     turns = []
     for seed in range(TURNS):
@@ -37,6 +38,8 @@ def main() -> None:
             for name in turns[0]
         ],
     )
+    gain = median(turn["`--seeds 64 --threads 1`"] / turn["`--seeds 64 --threads 2`"] for turn in turns)
+    print(f"At 64 seeds, two threads are {gain:.2f} times as fast as one.\n")
 
 
 if __name__ == "__main__":

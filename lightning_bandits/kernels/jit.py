@@ -77,5 +77,5 @@ def routine(function: Function) -> Function:
 
 def _compile(function: Callable[..., Any], **options: Any) -> Any:
     # Sums may be reordered, but NaN keeps its meaning: it is how a diverged refit is noticed.
-    usual = {"fastmath": {"contract", "reassoc"}, "error_model": "numpy", "no_cfunc_wrapper": True}
+    usual: dict[str, Any] = {"fastmath": {"contract", "reassoc"}, "error_model": "numpy", "no_cfunc_wrapper": True}
     return numba.njit(**usual | options)(function)

@@ -66,7 +66,7 @@ class OverSeeds:
     """
 
     def __init__(self, function: Callable[..., int]) -> None:
-        self.compiled = kernel(function, nogil=True, no_cfunc_wrapper=False)
+        self.compiled: Any = kernel(function, nogil=True, no_cfunc_wrapper=False)
         self._dividers: dict[np.dtype, Callable[..., int]] = {}
 
     def __call__(self, seeds: int, work: int, *arguments: Any) -> int:
@@ -87,7 +87,8 @@ class OverSeeds:
                 numba.set_num_threads(usual)
 
     def _divider(self, given: Any) -> Callable[..., int]:
-        own, divide = (_SHARE, *given), kernel(_divide, parallel=True)
+        own = (_SHARE, *given)
+        divide: Any = kernel(_divide, parallel=True)
         self.compiled.compile(own)
         divide.compile((types.intp, types.intp, types.intp, given))
         divide.disable_compile()  # the address is right for these types only
