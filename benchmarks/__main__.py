@@ -9,6 +9,7 @@ import sys
 
 NAMES = [
     "rounds",
+    "compiling",
     "gradients",
     "replay",
     "parsing",
