@@ -1,5 +1,6 @@
 """How much memory this process can still get, and what to say when it runs out."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,24 @@ from lightning_bandits.errors import BanditError
 
 _GROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # by controller: versions 2 and 1
+
+
+class FinishedRuns:
+    """A Trainer refers to itself, so a run's tensors outlive it until Python's rare full collection.
+
+    One takes as long as a short run, so it waits until the runs since the last have held enough memory.
+    """
+
+    _WORTH_COLLECTING = 200 * 2**20
+
+    def __init__(self) -> None:
+        self.held = 0
+        """The bytes that they were estimated to need."""
+
+    def release(self) -> None:
+        if self.held >= self._WORTH_COLLECTING:
+            gc.collect()
+            self.held = 0
 
 
 def free_memory(device: torch.device, processes: int) -> int:

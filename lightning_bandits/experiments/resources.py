@@ -16,8 +16,8 @@ _LONG_HISTORY = 5_000  # rows, halfway through a run of the default length
 _TOO_LARGE_TO_BUILD = 10**8  # before its memory has been checked
 
 
-def check_memory(settings: RunSettings, stream: RoundStream, seeds: int, available: int) -> None:
-    """Refuse a run whose `seeds` would need more than the available bytes."""
+def check_memory(settings: RunSettings, stream: RoundStream, seeds: int, available: int) -> int:
+    """About how many bytes a run's `seeds` need. It is refused if they are more than is available."""
     problem, size = stream.environment.problem, 8 if settings.dtype == "float64" else 4
     rows = stream.environment.window or min(settings.refit.window or stream.stop, stream.stop)
     batch, width = min(stream.delay, stream.stop), sum(settings.network.hidden)
@@ -46,6 +46,7 @@ def check_memory(settings: RunSettings, stream: RoundStream, seeds: int, availab
             f"The largest part, {seeds * needs[largest] / 2**30:,.1f} GiB, is {largest}. "
             "Every part grows with --seeds."
         )
+    return total
 
 
 def count_work(settings: RunSettings, problem: Problem) -> int:

@@ -19,6 +19,7 @@ from lightning_bandits.experiments.accelerator import fitted
 from lightning_bandits.experiments.data import load_data
 from lightning_bandits.experiments.dataset_names import name_dataset
 from lightning_bandits.experiments.folders import choose_folder, folder_before_requeue
+from lightning_bandits.experiments.memory import FinishedRuns
 from lightning_bandits.experiments.reports import run_folder
 from lightning_bandits.experiments.settings import RunSettings
 from lightning_bandits.experiments.tracking import WandbRun, resolve_mode
@@ -29,6 +30,7 @@ from lightning_bandits.module import BanditModule
 from lightning_bandits.training.checks import obstacle_to_one_learner
 
 _log = logging.getLogger(__name__)
+_FINISHED = FinishedRuns()
 
 
 @dataclass(frozen=True)
@@ -110,8 +112,9 @@ def prepare(settings: RunSettings, data: BanditDataModule, trainer: Trainer) -> 
     stream = data.open([settings.seed], torch.device("cpu"), dtype)
     share = _choose_share(settings, data, trainer.world_size)
     seeds = settings.seeds if share == "learner" else math.ceil(settings.seeds / trainer.world_size)
+    _FINISHED.release()
     available = resources.free_memory(trainer.strategy.root_device, trainer.num_devices)
-    resources.check_memory(settings, stream, seeds, available)
+    _FINISHED.held += resources.check_memory(settings, stream, seeds, available)
     resources.use_threads(resources.choose_threads(settings, stream.environment.problem, seeds, trainer.num_devices))
     while data.notes:
         _log.info(for_terminal(data.notes.pop(0)))

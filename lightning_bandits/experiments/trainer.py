@@ -115,6 +115,8 @@ def fit(trainer: Trainer, module: LightningModule, data: LightningDataModule) ->
         raise BanditError(" ".join(str(error).split())) from error
     except SIGTERMException:
         sys.exit(128 + signal.SIGTERM)  # Lightning would exit with 0, as if the run had finished
+    finally:
+        data.trainer = None  # A comparison keeps its data, which must not keep the run.
 
 
 def launch_cells(given: dict[str, Any]) -> tuple[Fabric | None, dict[str, Any]]:

@@ -1,16 +1,18 @@
 import json
 import signal
+import weakref
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from pytorch_lightning import Trainer
 from scipy import stats
 
 from lightning_bandits.cli.flags import parse
 from lightning_bandits.config.files import PRESETS, load_config
 from lightning_bandits.environments.table import TableEnvironment
-from lightning_bandits.experiments import comparison
+from lightning_bandits.experiments import comparison, memory
 from lightning_bandits.experiments.comparison_settings import CompareSettings, plan_cells
 from lightning_bandits.experiments.data import load_data
 from lightning_bandits.experiments.reports.curves import growth_exponent
@@ -83,6 +85,21 @@ def test_a_failing_cell_loses_no_other_and_a_restart_plays_only_what_is_missing(
     assert pd.read_csv("runs/small/table.csv")[:2].seconds.equals(table[:2].seconds)
     cli(f"{flags} --algorithms.Greedy '{{extends: greedy.yaml, lambda: 2}}'")
     assert [settings.lam for settings in played[4:]] == [2, 2]
+
+
+@pytest.mark.slow
+def test_a_comparison_holds_one_run_at_a_time(cli, monkeypatch, no_figures):
+    modules, alive, fit = weakref.WeakSet(), [], Trainer.fit
+
+    def counting(trainer, module, **options):
+        modules.add(module)
+        alive.append(len(modules))
+        fit(trainer, module, **options)
+
+    monkeypatch.setattr(Trainer, "fit", counting)
+    monkeypatch.setattr(memory.FinishedRuns, "_WORTH_COLLECTING", 1)
+    cli("compare --config small.yaml")
+    assert alive == [1] * 4
 
 
 def test_tuning_has_its_own_seeds_and_rows(cli):
