@@ -57,7 +57,9 @@ class Truth:
         segments = softmax(evidence, axis=0).T
         by_pool = np.where(pools >= 0, self.rates[:, pools], 0).astype(np.float32)
         rates = np.empty((len(pool), pools.shape[1]), np.float32)
-        starts = np.flatnonzero(np.diff(pool, prepend=-1))
+        # BLAS rounds by a product's shape, so a pool that a reader happened to number twice is still one product.
+        distinct = np.unique(pools, axis=0, return_inverse=True)[1].ravel()
+        starts = np.flatnonzero(np.diff(distinct[pool], prepend=-1))
         for start, stop in zip(starts, [*starts[1:], len(pool)], strict=False):
             rates[start:stop] = segments[start:stop] @ by_pool[:, pool[start]]
         return rates
