@@ -1,4 +1,4 @@
-"""How much memory this process can still get, and what to say when it runs out."""
+"""How much memory this process can still get, from finished runs too, and what to say when it runs out."""
 
 import gc
 import sys
