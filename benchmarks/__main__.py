@@ -9,6 +9,7 @@ import sys
 
 NAMES = [
     "rounds",
+    "cores",
     "compiling",
     "replay",
     "serving",
