@@ -68,7 +68,6 @@ nav:
       - Configure a run: configuration.md
       - Use your own Trainer: lightning.md
       - Add an algorithm: extending.md
-      - Write an environment: environments.md
       - Use devices, and resume: devices.md
       - Watch runs in W&B: wandb.md
   - How to serve:

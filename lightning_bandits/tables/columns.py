@@ -87,7 +87,8 @@ def type_columns(
         elif notation.get(str(name), {}).get("text") and cells.is_text(column):
             found = ColumnType(TEXT)
         else:
-            found = infer_type([column], marks[name], format.day_first, notes)
+            is_id = _holds_repeated_ids(column, marks[name])
+            found = infer_type([column], marks[name], format.day_first, notes, categorical=is_id)
         if few_rows and found.kind == CATEGORIES and _are_descriptions(found.level_counts):
             found = ColumnType(TEXT)
         kinds[name] = found.kind
@@ -252,6 +253,18 @@ def _holds_codes(piece: pd.Series) -> bool:
     is_long = pc.greater(pc.binary_length(text), 2)
     padded = text.filter(pc.and_(pc.starts_with(text, "0"), is_long))
     return bool(pc.any(pc.ascii_is_decimal(padded)).as_py())
+
+
+def _holds_repeated_ids(column: pd.Series, decimal: str) -> bool:
+    """Return whether a column is named like `shop_id`, and has whole numbers that repeat.
+
+    Shop 7 is not between shops 6 and 8, so those are categories.
+    """
+    if not cells.is_id_name(str(column.name)):
+        return False
+    numbers = cells.read_numbers(column, decimal)
+    numbers = numbers[~np.isnan(numbers)]
+    return _are_whole(numbers) and len(np.unique(numbers)) < len(numbers)
 
 
 def _infer_categories(pieces: Pieces) -> ColumnType:

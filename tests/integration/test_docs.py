@@ -1,5 +1,6 @@
 """The manual's snippets run, its commands parse and its links lead somewhere."""
 
+import json
 import re
 import shlex
 import sys
@@ -18,6 +19,7 @@ PAGES = {
 }
 RESEARCHER = "docs/tutorials/researcher.md"
 ENGINEER = "docs/tutorials/engineer.md"
+EXTENDING = "docs/extending.md"
 
 
 def blocks(page, languages):
@@ -81,6 +83,18 @@ def test_the_engineers_tutorial_finds_the_hit(run_snippets):
     assert scope["shown"][-10:].flatten().mode().values == 12
     assert scope["lift"]["low"] > 0
     assert scope["judged"].verdict == "worse"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_the_first_rule_runs_from_the_command_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("boltzmann.py").write_text(blocks(PAGES[EXTENDING], "python")[0])
+    (command,) = blocks(PAGES[EXTENDING], "sh")
+    flags = shlex.split(command.removeprefix("python train.py"))
+    main(["train", *flags, *shlex.split("--rounds 20 --wandb.mode disabled --output_dir run")])
+    assert json.loads(Path("run/summary.json").read_text())["algorithm"] == "Boltzmann"
 
 
 @pytest.mark.parametrize(
