@@ -26,8 +26,7 @@ from lightning_bandits.io.text import for_terminal
 from lightning_bandits.logs.options import LogFormat
 from lightning_bandits.logs.synthetic import CANDIDATES, TURNOVER, write_synthetic_log
 from lightning_bandits.logs.truth import truth_path
-from lightning_bandits.serving.offline import WrappedPolicy
-from lightning_bandits.serving.sources import open_source
+from lightning_bandits.serving.offline import WrappedPolicy, open_source
 
 
 def fit(argv: list[str]) -> None:

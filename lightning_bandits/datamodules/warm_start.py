@@ -17,7 +17,7 @@ from lightning_bandits.logs.encoding import CONTEXT_PREFIX, LogEncoders
 from lightning_bandits.logs.log import ClickLog
 from lightning_bandits.logs.open import read_cells
 from lightning_bandits.logs.options import LogFormat
-from lightning_bandits.serving.sources import name_of_source, open_source
+from lightning_bandits.serving.offline import name_of_source, open_source
 from lightning_bandits.tables import cells
 from lightning_bandits.tables.encoder import Encoder
 from lightning_bandits.tables.source import check_size

@@ -23,7 +23,7 @@ from lightning_bandits.errors import BanditError, suggestion
 from lightning_bandits.experiments.settings import WARM_START_KEYS, DataSettings, RunSettings
 from lightning_bandits.logs.options import LogFormat
 from lightning_bandits.logs.synthetic import synthetic_log
-from lightning_bandits.serving.sources import name_of_source, open_source
+from lightning_bandits.serving.offline import name_of_source, open_source
 from lightning_bandits.tables.labelled import Table, read_labelled
 from lightning_bandits.tables.named import NAMES, load_named
 

@@ -35,8 +35,8 @@ from lightning_bandits.io.text import for_terminal
 from lightning_bandits.logs.log import ClickLog
 from lightning_bandits.logs.options import LogFormat
 from lightning_bandits.serving.fitted import CautiousExplorer, WideAndDeep
+from lightning_bandits.serving.offline import name_of_source, open_source
 from lightning_bandits.serving.policy import Policy
-from lightning_bandits.serving.sources import name_of_source, open_source
 
 _log = logging.getLogger(__name__)
 _HOLDOUT_SHARE = 0.2

@@ -19,6 +19,8 @@ Result = TypeVar("Result")
 
 _log = logging.getLogger(__name__)
 _SECONDS_ALONE = 1.0
+# Loky would take a large data set for a memory leak, and replace the worker by an unprepared one.
+_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
 _LIBRARY = __name__.partition(".")[0]
 
 _work_of_this_worker: Callable[[Any], Any]
@@ -136,7 +138,7 @@ class _Worker:
             with self._starting:
                 if queue.is_closed.is_set():
                     return
-                self._executor = loky.ProcessPoolExecutor(1, env={"OMP_NUM_THREADS": "1"})
+                self._executor = loky.ProcessPoolExecutor(1, env=_ENVIRONMENT)
                 level = logging.getLogger(_LIBRARY).getEffectiveLevel()
                 ready = self._executor.submit(_prepare_worker, work, level)
             self._pid = ready.result()

@@ -1,4 +1,4 @@
-"""Judging a wrapped model on decisions that were served, from a decision log or a store."""
+"""Judging decisions that were served: opening a log or a store, and putting an agent to it."""
 
 import json
 import weakref
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lightning_bandits.config.settings import is_url, without_password
 from lightning_bandits.errors import BanditError
 from lightning_bandits.evaluation.seen import Overlap
 from lightning_bandits.io.files import cache_folder
@@ -24,6 +25,20 @@ if TYPE_CHECKING:
 
 _LineReaders = dict[tuple[int, int], Callable[[], Record]]
 """By the numbers of its file and its line, a function that reads a line of a log."""
+
+
+def open_source(
+    source: str | Path, format: LogFormat | None = None, keep: Sequence[str] = ()
+) -> ClickLog:
+    """Open a file, a folder, a glob or a store's URL. The other arguments are `open_log`'s."""
+    if is_url(source):
+        return open_store(str(source), format, keep)
+    return open_log(source, format, keep)
+
+
+def name_of_source(source: str | Path) -> str:
+    """Return what reports call a log: its file's name, or its URL without the password."""
+    return without_password(str(source)) if is_url(source) else Path(source).name
 
 
 def open_store(url: str, format: LogFormat | None = None, keep: Sequence[str] = ()) -> ClickLog:

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lightning_bandits.errors import BanditError
 from lightning_bandits.serving.decision_log import DecisionLog
@@ -62,6 +62,9 @@ class DecisionTracker:
         """The decisions that were served while the store was unreachable."""
         self.announced_version: str | None = None
         """The outside ranker's version, as a worker last told the store."""
+        self._own_retraction: str | None = None
+        self._needs_snapshot_by: int | None = None
+        """Until this entry, wait for the snapshot of a worker that has unlearned an old row."""
         self._last_opened = 0.0
         self._next_catch_up = 0.0
         self._has_served = False
@@ -79,6 +82,8 @@ class DecisionTracker:
 
     def add(self, decisions: list[TrackedDecision], are_own_ids: bool) -> bool:
         """Open the decisions' windows, and return whether they are in a shared store."""
+        if self.log is not None:
+            self.log.check_room()
         now = self.store.now()
         for decision in decisions:
             if str(decision.id) in self.unstored:
@@ -122,17 +127,22 @@ class DecisionTracker:
     def retract(self, id: Id) -> bool:
         """Take a decision out of the store, the learner and the log. Return whether it was in."""
         key = str(id)
+        erased: dict[str, TrackedDecision] = {}
 
         def erase(store: Transaction, feedback: Feedback) -> bool:
-            decision = store.find([key]).get(key)
-            if decision is None and self.learner.history.index_of(key) is None:
+            erased.update(store.find([key]))
+            if not erased and self.learner.history.index_of(key) is None:
                 self._check_known(store, id)
                 return False
-            feedback.retract(key, decision)
+            feedback.retract(key, erased.get(key))
             return True
 
         self.sync()
         was_held, _ = self._change(erase)
+        self._own_retraction = key
+        for decision in erased.values():
+            if decision.learned is not None and self.learner.may_have_outlived(key):
+                self.learner.unlearn(decision.observation(decision.learned))
         self.sync()
         if self.log is not None and not was_held:
             self.log.erase(key)
@@ -211,7 +221,10 @@ class DecisionTracker:
     def start_from_snapshot(self) -> bool:
         """Go on from a snapshot that knows more than the learner, and return whether one does."""
         assert self.snapshots is not None
-        found = self.snapshots.best(self.learner, self.last_learned)
+        return self._go_on_from(self.snapshots.best(self.learner, self.last_learned))
+
+    def _go_on_from(self, found: tuple[int, dict[str, Any]] | None) -> bool:
+        """Replace the learner by a snapshot's, if one was found."""
         if found is None:
             return False
         number, state = found
@@ -282,6 +295,8 @@ class DecisionTracker:
                 )
             return True
         if page.lessons:
+            if self.snapshots is not None and any(map(self._cannot_unlearn, page.lessons)):
+                self._needs_snapshot_by = page.last_number + base.PAGE_ROWS
             self.learner.learn(page.lessons)
             self._keep_log_true(page.lessons)
         self.last_learned = page.last_number
@@ -299,9 +314,26 @@ class DecisionTracker:
                 assert observation.id is not None
                 self.log.correct(observation.id, observation.reward, not self.store.is_shared)
 
+    def _cannot_unlearn(self, lesson: Lesson) -> bool:
+        """Return whether another worker has retracted a row that may have left the history.
+
+        The store has erased that row, so only the worker that read it last can subtract it.
+        """
+        if not isinstance(lesson, Retraction) or lesson.id == self._own_retraction:
+            return False
+        return self.learner.may_have_outlived(lesson.id)
+
     def _snapshot_if_due(self) -> None:
-        if self.snapshots is not None:
-            self.snapshots.take_if_due(self.learner, self.last_learned)
+        if self.snapshots is None:
+            return
+        if self._needs_snapshot_by is not None:
+            is_replaced = self._go_on_from(self.snapshots.after_retraction(self.learner))
+            if is_replaced:
+                self.learn_entries()
+            elif self.last_learned < self._needs_snapshot_by:
+                return  # A snapshot from here would still hold the row.
+            self._needs_snapshot_by = None
+        self.snapshots.take_if_due(self.learner, self.last_learned)
 
     def _start_up_digest(self, observations: list[Observation]) -> str | None:
         """Return what identifies rows that every worker, at every restart, may pass again."""

@@ -42,6 +42,22 @@ def test_the_task_of_a_worker_that_dies_is_done_here(tmp_path):
     assert run_in_processes(work, "ab", 2, lambda task: task == "a") == [("a", True), ("b", True)]
 
 
+def test_a_worker_that_holds_much_memory_goes_on(tmp_path):
+    here, held = os.getpid(), []
+
+    def work(task):
+        if os.getpid() != here:
+            held.append(b"x" * 200_000_000)
+            time.sleep(1.1)  # Loky looks at the memory once a second.
+            (tmp_path / task).touch()
+        deadline = time.monotonic() + 60
+        while os.getpid() == here and not (tmp_path / "d").exists() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return len(held)
+
+    assert run_in_processes(work, "abcd", 2, lambda task: task == "a") == [0, 1, 2, 3]
+
+
 def test_a_workers_signal_stops_the_work(tmp_path):
     def stop():
         raise Stopped(15)

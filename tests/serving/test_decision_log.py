@@ -59,6 +59,49 @@ def test_a_full_disk_stops_nothing_and_the_lines_come_later(tmp_path, caplog):
     assert [line["reward"] for line in lines(path)] == [1, 0, 0, 0, 0]
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no full device here")
+def test_no_line_is_dropped_when_memory_is_full_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning_bandits.serving.decision_log._MOST_UNWRITTEN_BYTES", 1000)
+    path = tmp_path / "log.jsonl"
+    agent = PlugTS(log=path)
+    path.unlink()
+    path.symlink_to("/dev/full")
+    with pytest.raises(BanditError, match=r"No space left.* lines already wait"):
+        for id in range(100):
+            agent.observe(agent.select(ITEMS, id=id).id, 1)
+    path.unlink()
+    agent.observe(agent.select(ITEMS, id=id).id, 1)
+    assert id > 2 and [line["id"] for line in lines(path)] == list(range(id + 1))
+
+
+def copy_and_truncate(path, rotated):
+    rotated.write_bytes(path.read_bytes())
+    path.write_bytes(b"")
+
+
+@pytest.mark.parametrize(
+    ("rotate", "name", "restarts"),
+    [
+        (Path.rename, "monday.jsonl", False),
+        (Path.rename, "log.jsonl-20260101", True),
+        (copy_and_truncate, "log.jsonl.1", False),
+    ],
+)
+def test_corrections_and_retractions_reach_a_rotated_file(rotate, name, restarts, tmp_path):
+    path, rotated, unrelated = tmp_path / "log.jsonl", tmp_path / name, tmp_path / "log-2.jsonl"
+    agent = PlugTS(log=path, max_pending=1)
+    agent.select_batch([ITEMS] * 4, ids=[1, 2, 3, 4])
+    agent.sync()
+    unrelated.write_bytes(before := path.read_bytes())
+    rotate(path, rotated)
+    if restarts:
+        agent.save(tmp_path / "agent.pt")
+        agent = PlugTS.load(tmp_path / "agent.pt", log=path)
+    assert agent.observe(1, 0.5) and agent.retract(2)
+    assert [(line["id"], line["reward"]) for line in lines(rotated)] == [(1, 0.5), (3, 0)]
+    assert unrelated.read_bytes() == before
+
+
 def test_a_url_is_no_log(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(BanditError, match="goes to store") as refusal:

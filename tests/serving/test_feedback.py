@@ -144,15 +144,41 @@ def test_a_retracted_decision_is_as_if_it_had_never_been(any_agent, options, clo
     assert [line["id"] for line in lines(tmp_path / "log")] == list(range(29))
 
 
-def test_a_retraction_from_a_long_history_is_subtracted(monkeypatch):
+@pytest.mark.parametrize("later", [0, 150])
+def test_a_retraction_from_a_long_history_is_subtracted(monkeypatch, later):
     monkeypatch.setattr("lightning_bandits.serving.learners.base._SHORT_HISTORY", 0)
-    agent, random = PlugTS(loss="squared"), np.random.default_rng(0)
-    agent.learn(ITEMS * 100, random.normal([1, 2] * 100))
-    before = agent.posterior(ITEMS)[0]
-    agent.observe(agent.select(ITEMS[:1], id="bad").id, 40)
-    assert agent.posterior(ITEMS)[0][0] > before[0] + 0.3
+    agent, oracle = PlugTS(loss="squared"), PlugTS(loss="squared")
+    rewards = np.random.default_rng(0).normal([1, 2] * (100 + later))
+    for each in (agent, oracle):
+        each.learn(ITEMS * 100, rewards[:200])
+        if each is agent:
+            each.observe(each.select(ITEMS[:1], id="bad").id, 40)
+        if later:
+            each.learn(ITEMS * later, rewards[200:])
+    expected = oracle.posterior(ITEMS)[0]
+    assert agent.posterior(ITEMS)[0][0] > expected[0] + 0.1
     agent.retract("bad")
-    assert agent.posterior(ITEMS)[0].tolist() == pytest.approx(before.tolist(), abs=0.01)
+    assert agent.posterior(ITEMS)[0].tolist() == pytest.approx(expected.tolist(), abs=0.01)
+
+
+@pytest.mark.parametrize("is_rebuilt", [False, True])
+def test_a_reward_that_has_left_the_history_is_unlearned_too(any_agent, is_rebuilt):
+    agent, oracle = (make(loss="squared", max_history=50) for make in (any_agent, PlugTS))
+    rewards = np.random.default_rng(0).normal([1, 2] * 100)
+    for each in (agent, oracle):
+        each.learn(ITEMS * 50, rewards[:100])
+        if each is agent:
+            each.observe(each.select(ITEMS[:1], id="bad").id, 30)
+        each.learn(ITEMS * 50, rewards[100:])
+        if is_rebuilt:
+            each.rebuild()
+    expected = oracle.posterior(ITEMS)[0]
+    harm = agent.posterior(ITEMS)[0] - expected
+    assert harm[0] > 0.1 and agent.retract("bad")
+    # Its exact time is not known, so its share in the trend with the items' age stays.
+    left = agent.posterior(ITEMS)[0] - expected
+    assert abs(left).max() < harm[0] / 3 and abs(left[0] - left[1]) < 0.05
+    assert agent.item_stats()["a"]["reward"] == pytest.approx(rewards[::2].mean())
 
 
 def test_a_waiting_decision_can_be_retracted(any_agent):

@@ -105,6 +105,22 @@ class BaseLearner(ABC):
             self._warm_start(list(run), team)
         self._other_rows += len(observations)
 
+    def may_have_outlived(self, id: str) -> bool:
+        """Return whether a decision's reward may be in what is learned, though not in the history.
+
+        With a window or a discount, one that old has been forgotten.
+        """
+        forgets = self.options.window or self.options.discount < 1
+        return not forgets and not self.history.is_whole and self.history.index_of(id) is None
+
+    def unlearn(self, observation: Observation) -> None:
+        """Take out a reward that has left the history."""
+        self._earlier = {}  # What was learned with those may hold the row too.
+        observation = self._trimmed(observation)
+        reward = self.limited([observation]).item()
+        self._largest = [other for other in self._largest if other.id != observation.id]
+        self._forget_old(observation, reward)
+
     def rebuild(self) -> None:
         """Learn again from the history, after the model has been trained further."""
         self._rebuild(retrained=True)
@@ -312,7 +328,11 @@ class BaseLearner(ABC):
 
     @abstractmethod
     def _forget(self, removed: list[Observation], rewards: np.ndarray, from_scratch: bool) -> None:
-        """Unlearn rows that have left the history: by learning it again, or by other means."""
+        """Unlearn rows just taken out of the history: by learning it again, or otherwise."""
+
+    def _forget_old(self, observation: Observation, reward: float) -> None:
+        """Unlearn a row that had already made room for newer ones."""
+        self._forget([observation], np.array([reward]), from_scratch=False)
 
     @abstractmethod
     def _rebuild(self, retrained: bool) -> None:

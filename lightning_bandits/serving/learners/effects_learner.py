@@ -70,6 +70,8 @@ class EffectsLearner(BaseLearner):
     def __init__(self, ranker: Ranker, options: Options) -> None:
         super().__init__(ranker, options)
         self._logistic = options.loss == "logistic"
+        self._removed_times: dict[str | None, int] = {}
+        """When each row came that has been taken out of the history, until it is subtracted."""
         self._start_afresh()
 
     def items(self) -> list[Any]:
@@ -345,32 +347,50 @@ class EffectsLearner(BaseLearner):
         """Return an earlier observation's row, if it can be scored, and its item's number."""
         ((_, row),) = self._runs([observation])
         items = [self.ranker.item_of(observation)] if row is None else row.items
-        time = self.history.total
+        number = self.counts.register(items, self.history.total, is_offer=False)
+        oldest = self.history.total - len(self.history)
         index = self.history.index_of(observation.id)
+        time: Any = self._removed_times.pop(observation.id, None)
         if index is not None:
-            time += index - len(self.history)
-        number = self.counts.register(items, time, is_offer=False)
+            time = oldest + index
+        elif time is None:  # It came between the item's first offer and the history's oldest row.
+            time = (self.counts.table[number, counts.FIRST_OFFER] + oldest) / 2
         if row is not None:
-            row.vectors[AGE] = _ages(self.counts.table[number], time)
+            row.vectors[AGE] = _ages(self.counts.table[number], time).clip(0)
         return row, number
 
     def _remove(self, index: int) -> None:
         """Time is counted in rewards, so the later items have now come one reward sooner."""
+        time = self.history.total - len(self.history) + index
+        self._removed_times[self.history[index].id] = time
         first_offers = self.counts.table[:, counts.FIRST_OFFER]
-        first_offers -= first_offers > self.history.total - len(self.history) + index
+        first_offers -= first_offers > time
         super()._remove(index)
 
     def _forget(self, removed: list[Observation], rewards: np.ndarray, from_scratch: bool) -> None:
         for observation, reward in zip(removed, rewards.tolist(), strict=True):
-            row, number = self._row_as_learned(observation)
-            self.counts.table[number, counts.SHOWINGS] -= 1
-            self.counts.table[number, counts.REWARD_SUM] -= observation.reward
-            if row is None:
-                self._carry(number, -1, -reward)
-            elif not from_scratch and all(self._screen(row, np.array([reward]))):
-                self.effects.forget(row, reward)
+            self._subtract(observation, reward, from_effects=not from_scratch)
         if from_scratch:
             self._learn_again(self.counts, trained=np.ones(2))
+
+    def _forget_old(self, observation: Observation, reward: float) -> None:
+        (item,) = self.counts.of([self.ranker.item_of(observation)])
+        if item[counts.SHOWINGS]:  # Otherwise the item has left memory, with all its rewards.
+            # A rebuild carries the rewards that have left the history.
+            is_carried = item[counts.CARRIED_COUNT] > 0
+            self._subtract(observation, reward, from_effects=True, is_carried=is_carried)
+
+    def _subtract(
+        self, observation: Observation, reward: float, from_effects: bool, is_carried: bool = False
+    ) -> None:
+        """Take a showing out of its item's counts, and out of wherever its reward was learned."""
+        row, number = self._row_as_learned(observation)
+        self.counts.table[number, counts.SHOWINGS] -= 1
+        self.counts.table[number, counts.REWARD_SUM] -= observation.reward
+        if row is None or is_carried:
+            self._carry(number, -1, -reward)
+        elif from_effects and all(self._screen(row, np.array([reward]))):
+            self.effects.forget(row, reward)
 
     def _rebuild(self, retrained: bool) -> None:
         # A retrained ranker has fitted the warm start's rows anew, so only their weight is kept.

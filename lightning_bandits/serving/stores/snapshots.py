@@ -35,23 +35,14 @@ class Snapshots:
     def best(self, learner: BaseLearner, number: int) -> tuple[int, dict[str, Any]] | None:
         """Return a snapshot that is ahead of a learner at that entry: its last entry, and state."""
         listing, header = self._list()
-        usable = [
-            row
-            for row in listing
-            if (row.number, row.rewards) > (number, learner.rows_known)
-            and row.number >= header.pruned_through
-        ]
-        usable.sort(key=lambda row: row.ranker != learner.ranker.identity)
-        for listed in usable:
-            select = SNAPSHOTS.select().where(SNAPSHOTS.c.ranker == listed.ranker)
-            for row in self._database.select(select):  # It may just have been replaced.
-                is_sound = zlib.crc32(row.content) == row.checksum
-                state = storage.from_bytes(row.content) if is_sound else None
-                if state is not None:
-                    return row.number, state
-                logger.warning(f"A snapshot in the store {self._store.name} is damaged.")
-                self._damaged.add((row.ranker, row.number))
-        return None
+        ahead = [row for row in listing if (row.number, row.rewards) > (number, learner.rows_known)]
+        return self._read([row for row in ahead if row.number >= header.pruned_through], learner)
+
+    def after_retraction(self, learner: BaseLearner) -> tuple[int, dict[str, Any]] | None:
+        """Return a snapshot that was taken since the last retraction, as `best` does."""
+        listing, header = self._list()
+        since = max(header.last_retraction, header.pruned_through)
+        return self._read([row for row in listing if row.number >= since], learner)
 
     def take(self, learner: BaseLearner, number: int) -> int:
         """Put in a learner that has got to that entry. Return the entry that snapshots reach."""
@@ -98,10 +89,28 @@ class Snapshots:
         self._next_due = latest + SNAPSHOT_EVERY
 
     def purge(self, learner: BaseLearner, number: int) -> None:
-        """Replace the snapshots that may hold a retracted decision."""
+        """Replace the snapshots that may hold a retracted decision.
+
+        If rows have left the history, other workers need a snapshot even where there was none.
+        """
         listing, header = self._list()
-        if any(row.number < header.last_retraction for row in listing):
+        is_stale = any(row.number < header.last_retraction for row in listing)
+        if is_stale or not learner.history.is_whole:
             self.take(learner, number)
+
+    def _read(self, usable: list[Any], learner: BaseLearner) -> tuple[int, dict[str, Any]] | None:
+        """Return the first of the listed snapshots that is sound, preferring this ranker's."""
+        usable.sort(key=lambda row: row.ranker != learner.ranker.identity)
+        for listed in usable:
+            select = SNAPSHOTS.select().where(SNAPSHOTS.c.ranker == listed.ranker)
+            for row in self._database.select(select):  # It may just have been replaced.
+                is_sound = zlib.crc32(row.content) == row.checksum
+                state = storage.from_bytes(row.content) if is_sound else None
+                if state is not None:
+                    return row.number, state
+                logger.warning(f"A snapshot in the store {self._store.name} is damaged.")
+                self._damaged.add((row.ranker, row.number))
+        return None
 
     def _list(self) -> tuple[Sequence[Any], Any]:
         def select(connection: sql.Connection) -> tuple[Sequence[Any], Any]:

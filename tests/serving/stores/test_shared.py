@@ -120,6 +120,21 @@ def test_workers_agree_through_corrections_and_retractions(worker, offer, wait):
     agree(offer(50), first, second, worker(**ITEMS))
 
 
+@pytest.mark.parametrize("has_snapshot", [False, True])
+def test_every_worker_unlearns_a_reward_that_has_left_the_history(url, has_snapshot):
+    first, second = (PlugTS(store=url, loss="squared", max_history=20) for _ in range(2))
+    items = [{"id": "a"}, {"id": "b"}]
+    first.observe(first.select(items[:1], id="bad").id, 9)
+    first.learn(items * 20, [1, 2, 2, 1] * 10)
+    second.sync()
+    if has_snapshot:
+        second.snapshot()
+    first.retract("bad")
+    second.sync()
+    assert second.item_stats()["a"]["reward"] == 1.5
+    agree(items, first, second, PlugTS(store=url, loss="squared", max_history=20))
+
+
 def test_a_retracted_decision_is_in_no_table(url):
     agent = PlugTS(store=url)
     for name in ("ada", "zebedee", "bob"):
