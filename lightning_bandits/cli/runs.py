@@ -75,7 +75,7 @@ def compare(argv: list[str]) -> None:
 
 
 class GapSettings(RunSettings):
-    """Play a run at each width, and print g(m) as a row of the paper's Table 3."""
+    """Play a run at each width, and print g(m) in two forms, as rows of the paper's Table 3."""
 
     widths: list[Count] = [100, 400, 900, 1600, 2500]
     """Every hidden layer gets each of these in turn."""
@@ -90,17 +90,20 @@ def gradient_gap(argv: list[str]) -> None:
     from lightning_bandits.results import mean_and_stderr
 
     data = load_data(settings)
-    cells = []
+    cells_by_form: dict[str, list[str]] = {}
     for width in settings.widths:
         tree = settings.model_dump(exclude={"widths"})
         tree["network"]["hidden"] = [width] * len(settings.network.hidden)
-        gap = mean_and_stderr(measure_gap(RunSettings.read(tree), data))
-        cell = f"{gap['mean']:.3f}"
-        cells.append(cell if gap["stderr"] is None else f"{cell} ± {gap['stderr']:.3f}")
+        for form, per_seed in measure_gap(RunSettings.read(tree), data).items():
+            gap = mean_and_stderr(per_seed)
+            error = "" if gap["stderr"] is None else f" ± {gap['stderr']:.3f}"
+            cells_by_form.setdefault(form, []).append(f"{gap['mean']:.3f}{error}")
     title = f"g(m), {data.stream.stop:,} rounds, {settings.seeds} seeds"
     print(f"| {title} | {' | '.join(map(str, settings.widths))} |")
-    print("|---" * (len(cells) + 1) + "|")
-    print(f"| {for_markdown(data.name)}, {settings.network.kind} | {' | '.join(cells)} |")
+    print("|---" * (len(settings.widths) + 1) + "|")
+    for form, cells in cells_by_form.items():
+        name = f"{for_markdown(data.name)}, {settings.network.kind}, {form}"
+        print(f"| {name} | {' | '.join(cells)} |")
 
 
 class DashboardSettings(Settings):

@@ -236,3 +236,30 @@ class Dropout:
     def as_array(self, *shape: int) -> np.ndarray:
         """Draw a mask on the host, with its axes in the order in which they lie in memory."""
         return self.random.arrays.chance(1 - self.rate, *shape)
+
+
+class KeyedDropout(Dropout):
+    """Dropout for steps on the whole history, where drawing each entry of a mask takes too long.
+
+    Each row and each unit draws an odd 32-bit key. The unit is kept in that row if the keys'
+    product, cut to 32 bits, is low enough. Multiplying by an odd number only permutes the odd
+    numbers. So a row's units are kept independently of each other, and so are a unit's rows.
+    """
+
+    @property
+    def highest_kept(self) -> int:
+        """The highest signed product that is kept."""
+        return round((1 - self.rate) * 2**32) - 2**31 - 1
+
+    def keys(self, rows: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """Draw the rows' (S, rows) keys and the units' (S, width) keys."""
+        keys = self.random.take_array("bits", (2 * (rows + width),)).view(np.int32)
+        return keys[:, :rows] | 1, keys[:, rows:] | 1
+
+    def kept(self, rounds: int, candidates: int, width: int, *, by_unit: bool) -> Tensor:
+        row_keys, unit_keys = (
+            torch.from_numpy(keys).to(self.random.device, non_blocking=True)
+            for keys in self.keys(rounds * candidates, width)
+        )
+        products = row_keys.unsqueeze(2) * unit_keys.unsqueeze(1)
+        return (products <= self.highest_kept).unflatten(1, (rounds, candidates))

@@ -14,7 +14,7 @@ from lightning_bandits.experiments.trainer import fit, trainer_options
 
 
 class GradientGap(Callback):
-    """Tracks the largest norm of any candidate's gradient outside phi's layers, over sqrt(m)."""
+    """Tracks the largest squared norm of any candidate's gradient outside phi's layers."""
 
     def __init__(self, seeds: int) -> None:
         self.largest = torch.zeros(seeds, device="cpu")
@@ -26,14 +26,22 @@ class GradientGap(Callback):
         _, factors = network.score(batch.rounds, outside)
         squared_norms = sum(factor.squared_norm() for factor in factors)
         if isinstance(squared_norms, Tensor):
-            gap = (squared_norms.amax((1, 2)) / network.width).sqrt()
-            self.largest = self.largest.to(gap).maximum(gap)
+            largest = squared_norms.amax((1, 2))
+            self.largest = self.largest.to(largest).maximum(largest)
 
 
-def measure_gap(settings: RunSettings, data: BanditDataModule) -> Tensor:
-    """Play one run, and return each seed's g(m)."""
+def measure_gap(settings: RunSettings, data: BanditDataModule) -> dict[str, Tensor]:
+    """Play one run, and return each seed's g(m) in two forms, which are both over sqrt(m).
+
+    The proof has the norm. The published Table 3 is nearer to the squared norm.
+    """
     gap = GradientGap(settings.seeds)
     options = trainer_options(settings.trainer) | {"callbacks": [gap], "devices": 1}
     trainer, module = prepare(settings, data, options)
     fit(trainer, module, data)
-    return gap.largest.cpu()
+    squared_norm = gap.largest.cpu()
+    root_of_width = module.reward_model.network.width**0.5
+    return {
+        "norm": squared_norm.sqrt() / root_of_width,
+        "squared norm": squared_norm / root_of_width,
+    }

@@ -25,7 +25,7 @@ from lightning_bandits.core.precision import (
     FullPrecision,
     ScalarPrecision,
 )
-from lightning_bandits.core.randomness import Dropout, Randomness
+from lightning_bandits.core.randomness import Dropout, KeyedDropout, Randomness
 from lightning_bandits.core.types import Examples, Rounds, Selection, Step, StepTensors
 from lightning_bandits.explorers import DropoutExplorer, EpsilonGreedy, PosteriorExplorer
 
@@ -38,6 +38,8 @@ _MOST_EXAMPLES_INTO_Z = 24
 _COST_OF_CHOOSING = 10
 # Beside the features, a step does about so many multiply-adds for a row and a hidden unit.
 _COST_OF_A_UNIT = 16
+# A tile of wider rows leaves a core's first cache, and torch's matrix products are then faster.
+_MOST_FEATURES_IN_TILES = 128
 _PRECISIONS = (FullPrecision, DiagonalPrecision, CountPrecision, ScalarPrecision)
 _UNKNOWN_ARM = "An arm that was played is not among the network's outputs."
 
@@ -124,7 +126,7 @@ class RoundKernel(Kernel):
 
 
 class BlockKernel(Kernel):
-    """Takes the paper's network's steps on the whole history, sorted by arm once a refit."""
+    """Takes the paper's network's steps on the whole history, which it lays out once a refit."""
 
     def steps(
         self,
@@ -134,37 +136,40 @@ class BlockKernel(Kernel):
         loss: Loss,
         dropout: Dropout | None,
     ) -> TakeStep | None:
-        examples = history.everything()
-        context = _context_array(examples.rounds, tensors.weights[0].numpy())
+        first_weight = tensors.weights[0].numpy()
+        seeds, _, features = first_weight.shape
+        if features > _MOST_FEATURES_IN_TILES or loss not in LOSSES.values():
+            return None
+        if not isinstance(dropout, KeyedDropout | None):
+            return None
+        count = len(history)
+        examples = history.take(torch.arange(count, device="cpu").expand(seeds, -1))
+        context = _context_array(examples.rounds, first_weight)
         if context is None or examples.rounds.arms is None:
             return None
-        if dropout is not None or loss not in LOSSES.values():
-            return None
-        played = examples.rounds.arms.numpy()[:, :, 0]
+        played = np.ascontiguousarray(examples.rounds.arms.numpy()[:, :, 0], np.int64)
         arms = network.layers[0].blocks
         if played.min() < 0 or played.max() >= arms:
             return None
-        from lightning_bandits.kernels.round_blocks import one_blas_thread, step_on_blocks
+        from lightning_bandits.kernels.round_blocks import Tiles, lay_out, step_on_tiles
 
-        seeds, count, features = context.shape
-        order = played.argsort(1, kind="stable")
-        inputs = np.ones((seeds, count, features + 1), context.dtype)
-        arm_starts = np.zeros((seeds, arms + 1), np.int64)
-        for seed in range(seeds):
-            inputs[seed, :, :features] = context[seed, order[seed]]
-            arm_starts[seed, 1:] = np.bincount(played[seed], minlength=arms).cumsum()
-        reward = np.take_along_axis(examples.reward.numpy(), order, 1).astype(context.dtype)
-        output = np.empty_like(reward)
         arrays = _step_arrays(tensors)
+        reward = examples.reward.numpy().astype(context.dtype)
+        tiles = lay_out(arrays[0], context, played, reward, arms)
+        sorted_reward = Tiles(*tiles).reward
+        output = np.empty_like(reward)
         logistic = loss == LOSSES["logistic"]
-        work = 2 * inputs[0].size * network.width
+        work = count * features * network.width
+        no_keys = np.empty((seeds, 0), np.int32)
+        highest_kept = 0 if dropout is None else dropout.highest_kept
+        gain = 1.0 if dropout is None else 1 / (1 - dropout.rate)
 
         def take_step(ranks: Rows, step: Step) -> tuple[Rows, Rows]:
-            with one_blas_thread(work):
-                step_on_blocks(
-                    seeds, work, arrays, tuple(step), inputs, reward, arm_starts, logistic, output
-                )
-            return output, reward
+            keys = (no_keys, no_keys) if dropout is None else dropout.keys(count, network.width)
+            step_on_tiles(
+                seeds, work, arrays, tuple(step), tiles, logistic, *keys, highest_kept, gain, output
+            )
+            return output, sorted_reward
 
         return take_step
 

@@ -1,17 +1,33 @@
-"""Compiled code for a step of the paper's network on the whole history, through BLAS.
+"""Compiled code for the paper's refit: many steps of its network on the whole history.
 
 `core.networks.mlp._GradientByArm` derives the gradient: all of it follows from one sum for each
-arm, that of g a x'.
+arm, that of g a x'. Here the rows go in tiles, which have one arm, and a row in each lane.
+
+Rows that are alike share a tile, so most hidden units are on in all of a tile's rows or off in all.
+A refit moves the weights little, and a unit stays so until its weights have moved by its margin.
+Units that are on add up to one linear function, and those that are off to nothing. So only the few
+others are worked out row by row, and the gradient is still exact.
 """
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.linalg  # noqa: F401  Its BLAS must be loaded before its threads can be limited.
-from threadpoolctl import ThreadpoolController
 
-from lightning_bandits.kernels.compiling import inlined
+from lightning_bandits.kernels.compiling import EntryPoint, inlined
+from lightning_bandits.kernels.lanes import (
+    LANES,
+    broadcast,
+    empty_tiles,
+    full_tile,
+    if_greater,
+    load,
+    min_lanes,
+    relu,
+    store,
+    sum_lanes,
+    transpose,
+    unequal_bits,
+)
 from lightning_bandits.kernels.round_learning import (
     Arrays,
     StepArrays,
@@ -21,28 +37,154 @@ from lightning_bandits.kernels.round_learning import (
 )
 from lightning_bandits.kernels.threads import OverSeeds
 
-_BLAS = ThreadpoolController().select(user_api="blas")
-# From so many multiply-adds on, BLAS would start threads of its own.
-_WORK_FOR_BLAS_THREADS = 2**19
-# So many rows' hidden values stay in cache.
-_ROWS_AT_ONCE = 96
+
+class Tiles(NamedTuple):
+    """A history as it is laid out for one refit, with room for T tiles for each seed."""
+
+    inputs: np.ndarray
+    """(S, T, d + 1, LANES) features that end with a 1. A tile's last row fills its spare lanes."""
+    margins: np.ndarray
+    """(S, T, m), how far a unit's weights can move before it switches in any of the tile's rows.
+    That is negative for a unit that is off, and 0 for one that is on in only some of them."""
+    first_layer: np.ndarray
+    """(S, K, d + 1, m), the weights and the bias that the margins were measured at."""
+    reward: np.ndarray
+    """(S, n), in the tiles' order."""
+    order: np.ndarray
+    """(S, n), where each of those rows is in the history."""
+    first_tiles: np.ndarray
+    """(S, K + 1), where each arm's tiles start, and then where they end."""
+    first_rows: np.ndarray
+    """(S, T + 1), the same for each tile's rows."""
 
 
-def one_blas_thread(work: int) -> AbstractContextManager[object]:
-    """Return a context that keeps BLAS to one thread, since more would change how it rounds."""
-    return _BLAS.limit(limits=1) if work >= _WORK_FOR_BLAS_THREADS else nullcontext()
+def lay_out(
+    weights: Arrays, context: np.ndarray, played: np.ndarray, reward: np.ndarray, arms: int
+) -> Arrays:
+    """Return the fields of the `Tiles` for an (S, n, d) context, with its arms and rewards."""
+    seeds, count, features = context.shape
+    width = weights[1].shape[1]
+    room = count // LANES + arms
+    first_layer = np.empty((seeds, arms, features + 1, width), context.dtype)
+    first_layer[:, :, :features] = weights[0].reshape(seeds, arms, width, features).mT
+    first_layer[:, :, features] = weights[1][:, None]
+
+    patterns = _find_patterns(first_layer, context, played)
+    order = np.lexsort((patterns, played))
+    inputs, margins, first_tiles, first_rows = _fill_tiles(
+        first_layer, context, played, order, room
+    )
+    sorted_reward = np.take_along_axis(reward, order, 1)
+    return inputs, margins, first_layer, sorted_reward, order, first_tiles, first_rows
+
+
+@EntryPoint
+def _find_patterns(first_layer: np.ndarray, context: np.ndarray, played: np.ndarray) -> np.ndarray:
+    """Return which of the first LANES units are on in each row, as an integer's bits."""
+    seeds, arms, columns, width = first_layer.shape
+    patterns = np.empty(played.shape, np.int64)
+    weight = full_tile(arms * columns, 0, context.dtype)
+    for seed in range(seeds):
+        for row in range(len(weight)):
+            for unit in range(min(width, LANES)):
+                weight[row, unit] = first_layer[seed, row // columns, row % columns, unit]
+        for row in range(played.shape[1]):
+            start = played[seed, row] * columns
+            hidden = load(weight, start + columns - 1)
+            for column in range(columns - 1):
+                hidden += context[seed, row, column] * load(weight, start + column)
+            patterns[seed, row] = unequal_bits(relu(hidden), 0)
+    return patterns
+
+
+@EntryPoint
+def _fill_tiles(
+    first_layer: np.ndarray, context: np.ndarray, played: np.ndarray, order: np.ndarray, room: int
+) -> Arrays:
+    """Return the `inputs`, `margins`, `first_tiles` and `first_rows` of the rows in this order."""
+    seeds, arms, columns, width = first_layer.shape
+    count = order.shape[1]
+    inputs = empty_tiles(seeds * room, columns, context.dtype).reshape(seeds, room, columns, LANES)
+    margins = np.empty((seeds, room, width), context.dtype)
+    first_tiles = np.zeros((seeds, arms + 1), np.int64)
+    first_rows = np.zeros((seeds, room + 1), np.int64)
+    starts = np.empty(LANES, np.int64)
+    for seed in range(seeds):
+        tile = 0
+        stop = 0
+        for arm in range(arms):
+            start = stop
+            while stop < count and played[seed, order[seed, stop]] == arm:
+                stop += 1
+            for first in range(start, stop, LANES):
+                for lane in range(LANES):
+                    starts[lane] = order[seed, min(first + lane, stop - 1)] * (columns - 1)
+                transpose(context[seed], starts, columns - 1, inputs[seed, tile], LANES)
+                store(inputs[seed, tile], columns - 1, 1)
+                _measure_margins(inputs[seed, tile], first_layer[seed, arm], margins[seed, tile])
+                tile += 1
+                first_rows[seed, tile] = min(first + LANES, stop)
+            first_tiles[seed, arm + 1] = tile
+    return inputs, margins, first_tiles, first_rows
+
+
+@inlined
+def _measure_margins(inputs: np.ndarray, weight: np.ndarray, margins: np.ndarray) -> None:
+    """A unit's value in a row moves by at most the row's length times how far its weights do."""
+    squared_lengths = load(inputs, 0) * load(inputs, 0)
+    for column in range(1, len(inputs)):
+        squared_lengths += load(inputs, column) * load(inputs, column)
+    longest = np.sqrt(-min_lanes(0 - squared_lengths))
+    for unit in range(len(margins)):
+        values = _unit_values(inputs, weight, unit)
+        lowest = min_lanes(values)
+        highest = -min_lanes(0 - values)
+        margins[unit] = (max(lowest, 0) + min(highest, 0)) / longest
+
+
+@inlined
+def _unit_values(inputs: np.ndarray, weight: np.ndarray, unit: int) -> Any:
+    """Return a unit's value in each row of a tile, before the ReLU."""
+    features = len(inputs) - 1
+    values = broadcast(weight[features, unit])
+    for column in range(features):
+        values += weight[column, unit] * load(inputs, column)
+    return values
+
+
+class _Scratch(NamedTuple):
+    """What a step works with, on one arm and one of its tiles."""
+
+    weight: np.ndarray
+    """(d + 1, m), the arm's weights and the bias."""
+    moved: np.ndarray
+    """How far each unit's weights are from those that the margins were measured at."""
+    sums: np.ndarray
+    """(d + 1, m), the sum of g a x' over the arm's rows."""
+    is_on: np.ndarray
+    """1 for each unit that is on in all the tile's rows, and 0 for the others."""
+    mixed: np.ndarray
+    """The units that may be on in only some of them."""
+    hidden: np.ndarray
+    """A tile of those units' values."""
+    output: np.ndarray
+    """A tile of one row, which has the outputs and then g."""
+    row_keys: np.ndarray
+    """Dropout's key for each lane."""
 
 
 @OverSeeds
-def step_on_blocks(
+def step_on_tiles(
     seeds: tuple[int, int],
     tensors: StepArrays,
     step: StepValues,
-    inputs: np.ndarray,
-    reward: np.ndarray,
-    arm_starts: np.ndarray,
+    tile_arrays: Arrays,
     logistic: bool,
-    output: np.ndarray,
+    row_keys: np.ndarray,
+    unit_keys: np.ndarray,
+    highest_kept: int,
+    gain: float,
+    outputs: np.ndarray,
 ) -> int:
     """Take a step for each seed, and return 0.
 
@@ -50,87 +192,178 @@ def step_on_blocks(
         seeds: The start and the stop of their range.
         tensors: What the step reads and changes.
         step: The schedule's values.
-        inputs: (S, n, d + 1) features that end with a 1, sorted by the played arm.
-        reward: Their (S, n) rewards.
-        arm_starts: (S, K + 1), where each arm's rows start, and then n.
+        tile_arrays: What `lay_out` returned.
         logistic: Whether the loss is the logistic one.
-        output: Where the (S, n) outputs go.
+        row_keys: The (S, n) keys of a `KeyedDropout`, or (S, 0) without dropout.
+        unit_keys: Its (S, m) keys for the units, or (S, 0).
+        highest_kept: The highest product of two keys that it keeps.
+        gain: Its factor on the units that it keeps.
+        outputs: Where the (S, n) outputs go, in the tiles' order.
     """
+    tiles = Tiles(*tile_arrays)
+    first_weight, first_bias, head_weight, head_bias = tensors[0]
+    _, arms, columns, width = tiles.first_layer.shape
+    features = columns - 1
+    dtype = outputs.dtype
+    real = dtype.type
+    scale = real(1 / outputs.shape[1])
+    scratch = _Scratch(
+        weight=np.empty((columns, width), dtype),
+        moved=np.empty(width, dtype),
+        sums=np.empty((columns, width), dtype),
+        is_on=np.empty(width, dtype),
+        mixed=np.empty(width, np.int64),
+        hidden=empty_tiles(1, width, dtype)[0],
+        output=empty_tiles(1, 1, dtype)[0],
+        row_keys=np.zeros(LANES, np.int32),
+    )
+    head = np.empty(width, dtype)
+
     for seed in range(seeds[0], seeds[1]):
-        gradients = _gradients(
-            seed, tensors[0], inputs[seed], reward[seed], arm_starts[seed], logistic, output[seed]
-        )
+        own_weight = first_weight[seed].reshape(arms, width, features)
+        for_weight = np.empty((arms, width, features), dtype)
+        for_bias = np.zeros(width, dtype)
+        for_head = np.zeros(width, dtype)
+        for_head_bias = np.zeros(1, dtype)
+        for unit in range(width):
+            head[unit] = gain * head_weight[seed, unit]
+
+        for arm in range(arms):
+            _start_arm(own_weight[arm], first_bias[seed], tiles.first_layer[seed, arm], scratch)
+            for tile in range(tiles.first_tiles[seed, arm], tiles.first_tiles[seed, arm + 1]):
+                inputs = tiles.inputs[seed, tile]
+                start = tiles.first_rows[seed, tile]
+                stop = tiles.first_rows[seed, tile + 1]
+                if row_keys.shape[1]:
+                    for lane in range(stop - start):
+                        scratch.row_keys[lane] = row_keys[seed, tiles.order[seed, start + lane]]
+                mixed = _sort_units(tiles.margins[seed, tile], row_keys.shape[1] > 0, scratch)
+                _forward_hidden(inputs, mixed, scratch)
+                if row_keys.shape[1]:
+                    _apply_dropout(mixed, unit_keys[seed], highest_kept, scratch)
+                _forward_output(inputs, mixed, head, head_bias[seed, 0], scratch)
+                reward = tiles.reward[seed, start:stop]
+                _to_loss_gradient(reward, logistic, scale, outputs[seed, start:stop], scratch)
+                for_head_bias[0] += sum_lanes(load(scratch.output, 0))
+                _add_to_sums(inputs, mixed, scratch)
+            _finish_arm(head, real(gain), scratch, for_weight[arm], for_bias, for_head)
+
+        gradients = (for_weight.reshape(-1), for_bias, for_head, for_head_bias)
         apply_gradients(seed, tensors, step, gradients)
     return 0
 
 
 @inlined
-def _gradients(
-    seed: int,
-    weights: Arrays,
-    inputs: np.ndarray,
-    reward: np.ndarray,
-    arm_starts: np.ndarray,
-    logistic: bool,
-    output: np.ndarray,
-) -> Arrays:
-    """Return one seed's gradients of the mean loss, and fill in its outputs."""
-    features = inputs.shape[1] - 1
-    first = weights[0][seed].reshape(-1, features)
-    bias = weights[1][seed]
-    head = weights[2][seed]
-    head_bias = weights[3][seed, 0]
-    width = len(head)
-    dtype = first.dtype
-    real = dtype.type
-    scale = real(1 / len(reward))
-
-    for_first = np.empty(first.shape, dtype)
-    for_bias = np.zeros(width, dtype)
-    for_head = np.zeros(width, dtype)
-    for_head_bias = np.zeros(1, dtype)
-    arm_weight = np.empty((features + 1, width), dtype)
-    partial_sums = np.empty((features + 1, width), dtype)
-    scratch = np.empty((_ROWS_AT_ONCE, width), dtype)
-    for arm in range(len(arm_starts) - 1):
+def _start_arm(
+    arm_weight: np.ndarray, bias: np.ndarray, measured_at: np.ndarray, scratch: _Scratch
+) -> None:
+    """Take an arm's (m, d) weights, find how far they have moved, and clear the sums."""
+    weight = scratch.weight
+    moved = scratch.moved
+    width, features = arm_weight.shape
+    for unit in range(width):
+        for column in range(features):
+            weight[column, unit] = arm_weight[unit, column]
+        weight[features, unit] = bias[unit]
+        moved[unit] = 0
+    for column in range(features + 1):
         for unit in range(width):
-            for column in range(features):
-                arm_weight[column, unit] = first[arm * width + unit, column]
-            arm_weight[features, unit] = bias[unit]
-
-        sums = np.zeros((features + 1, width), dtype)
-        stop = arm_starts[arm + 1]
-        for start in range(arm_starts[arm], stop, _ROWS_AT_ONCE):
-            rows = inputs[start : min(start + _ROWS_AT_ONCE, stop)]
-            hidden = np.dot(rows, arm_weight, scratch[: len(rows)])
-            for row in range(len(rows)):
-                output[start + row] = head_bias + _relu_dot(hidden, row, head)
-            # Replace each row's hidden values by g a.
-            for row in range(len(rows)):
-                error = loss_gradient(output[start + row], reward[start + row], logistic)
-                upstream = real(error) * scale
-                for_head_bias[0] += upstream
-                for unit in range(width):
-                    hidden[row, unit] = upstream if hidden[row, unit] > 0 else real(0)
-            np.dot(rows.T, hidden, partial_sums)
-            for column in range(features + 1):
-                for unit in range(width):
-                    sums[column, unit] += partial_sums[column, unit]
-
-        for unit in range(width):
-            for_bias[unit] += sums[features, unit] * head[unit]
-            for column in range(features + 1):
-                for_head[unit] += sums[column, unit] * arm_weight[column, unit]
-            for column in range(features):
-                for_first[arm * width + unit, column] = sums[column, unit] * head[unit]
-    return for_first.reshape(-1), for_bias, for_head, for_head_bias
+            difference = weight[column, unit] - measured_at[column, unit]
+            moved[unit] += difference * difference
+            scratch.sums[column, unit] = 0
+    for unit in range(width):
+        moved[unit] = np.sqrt(moved[unit])
 
 
 @inlined
-def _relu_dot(hidden: np.ndarray, row: int, head: np.ndarray) -> Any:
-    zero = head.dtype.type(0)
-    total = zero
-    for unit in range(len(head)):
-        active = zero if hidden[row, unit] < 0 else hidden[row, unit]
-        total += active * head[unit]
-    return total
+def _sort_units(margins: np.ndarray, has_dropout: bool, scratch: _Scratch) -> int:
+    """Fill `is_on` and `mixed`, and return how many are mixed. One with a NaN weight is."""
+    count = 0
+    for unit in range(len(margins)):
+        is_on = (margins[unit] > scratch.moved[unit]) & (not has_dropout)
+        is_off = -margins[unit] > scratch.moved[unit]
+        scratch.is_on[unit] = is_on
+        scratch.mixed[count] = unit
+        count += not (is_on | is_off)
+    return count
+
+
+@inlined
+def _forward_hidden(inputs: np.ndarray, mixed: int, scratch: _Scratch) -> None:
+    for position in range(mixed):
+        values = _unit_values(inputs, scratch.weight, scratch.mixed[position])
+        store(scratch.hidden, position, relu(values))
+
+
+@inlined
+def _apply_dropout(mixed: int, unit_keys: np.ndarray, highest_kept: int, scratch: _Scratch) -> None:
+    hidden = scratch.hidden
+    zero = hidden.dtype.type(0)
+    for position in range(mixed):
+        unit_key = unit_keys[scratch.mixed[position]]
+        for lane in range(LANES):
+            is_kept = np.int32(scratch.row_keys[lane] * unit_key) <= np.int32(highest_kept)
+            hidden[position, lane] = hidden[position, lane] if is_kept else zero
+
+
+@inlined
+def _forward_output(
+    inputs: np.ndarray, mixed: int, head: np.ndarray, head_bias: float, scratch: _Scratch
+) -> None:
+    output = broadcast(head_bias)
+    for position in range(mixed):
+        output += head[scratch.mixed[position]] * load(scratch.hidden, position)
+    store(scratch.output, 0, output)
+    for column in range(len(inputs)):
+        slope = head.dtype.type(0)
+        for unit in range(len(head)):
+            slope += scratch.is_on[unit] * head[unit] * scratch.weight[column, unit]
+        store(scratch.output, 0, load(scratch.output, 0) + slope * load(inputs, column))
+
+
+@inlined
+def _to_loss_gradient(
+    reward: np.ndarray, logistic: bool, scale: float, outputs: np.ndarray, scratch: _Scratch
+) -> None:
+    """Copy the outputs, and replace them with g. In spare lanes that is 0."""
+    values = scratch.output[0]
+    for lane in range(len(reward)):
+        outputs[lane] = values[lane]
+        values[lane] = scale * loss_gradient(values[lane], reward[lane], logistic)
+    for lane in range(len(reward), LANES):
+        values[lane] = 0
+
+
+@inlined
+def _add_to_sums(inputs: np.ndarray, mixed: int, scratch: _Scratch) -> None:
+    sums = scratch.sums
+    for column in range(len(inputs)):
+        over_all_rows = sum_lanes(load(scratch.output, 0) * load(inputs, column))
+        for unit in range(len(scratch.is_on)):
+            sums[column, unit] += scratch.is_on[unit] * over_all_rows
+    for position in range(mixed):
+        unit = scratch.mixed[position]
+        where_on = if_greater(load(scratch.hidden, position), 0, load(scratch.output, 0), 0)
+        for column in range(len(inputs)):
+            sums[column, unit] += sum_lanes(where_on * load(inputs, column))
+
+
+@inlined
+def _finish_arm(
+    head: np.ndarray,
+    gain: float,
+    scratch: _Scratch,
+    for_weight: np.ndarray,
+    for_bias: np.ndarray,
+    for_head: np.ndarray,
+) -> None:
+    """Fill the gradient for the arm's weights, and add to those for what the arms share."""
+    sums = scratch.sums
+    width, features = for_weight.shape
+    for column in range(features + 1):
+        for unit in range(width):
+            for_head[unit] += gain * sums[column, unit] * scratch.weight[column, unit]
+    for unit in range(width):
+        for_bias[unit] += sums[features, unit] * head[unit]
+        for column in range(features):
+            for_weight[unit, column] = sums[column, unit] * head[unit]

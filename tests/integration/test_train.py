@@ -206,7 +206,10 @@ def test_gradient_gap_is_the_norm_outside_the_last_layer(cli):
     outputs = network.score(environment.offer(0, 1))[0].flatten()
     gradients = (torch.autograd.grad(output, first, retain_graph=True) for output in outputs)
     expected = max(torch.cat([part.flatten() for part in parts]).norm() for parts in gradients) / 4
-    assert cli.out.splitlines()[-1] == f"| iris, blocks | {expected:.3f} |"
+    assert cli.out.splitlines()[-2:] == [
+        f"| iris, blocks, norm | {expected:.3f} |",
+        f"| iris, blocks, squared norm | {4 * expected**2:.3f} |",
+    ]
 
 
 @pytest.mark.parametrize("preset", [name for name in RUN_PRESETS if "replay" not in name])

@@ -37,8 +37,10 @@ CLICK_NETWORKS = {
 TABLE_NETWORKS = {
     "table": ({"hidden": [37]}, 6, 0),
     "blocks": ({"hidden": [37], "kind": "blocks"}, 6, 0),
+    "alike": ({"hidden": [70], "kind": "blocks", "start": "torch"}, 9, 0),
     "pixels": ({"hidden": [131]}, 141, 0),
 }
+NARROW_BLOCKS = {"hidden": [9], "kind": "blocks"}
 FULL = {"batches": "full", "steps": 3}
 CASES = [
     *[
@@ -62,6 +64,13 @@ CASES = [
     ("table", {"explorer": {"rule": "squarecb"}}, {"steps"}),
     ("blocks", {"refit": FULL | {"optimizer": "sgd", "average": None}}, {"steps"}),
     ("blocks", {"refit": FULL | {"window": 50}, "loss": "logistic"}, {"steps"}),
+    ("blocks", {"refit": FULL | {"window": 150}, "explorer": DROPOUT}, {"steps"}),
+    ("blocks", {"refit": FULL, "explorer": DROPOUT, "network": NARROW_BLOCKS}, {"steps"}),
+    *[
+        ("alike", {"refit": FULL | {"optimizer": "sgd", "rate": rate}} | change, {"steps"})
+        for rate in (0.02, 0.3)
+        for change in ({}, {"explorer": DROPOUT})
+    ],
     *[
         (name, {"explorer": rule}, REPLAY - {"head_sums"} if name == "plain" else REPLAY)
         for name in CLICK_NETWORKS
@@ -144,6 +153,9 @@ def make(name, **changes):
         arms, mask = (random.uniform(count, ARMS) * ITEMS).long(), random.chance(0.7, count, ARMS)
         mask[:, :, 2] = True
         context = random.normal(count, width).double()
+        if name == "alike":
+            # Most units are then on in all of a tile's rows or off in all, and some switch.
+            context = 0.3 + context / 50
         if name == "pixels":
             # From never dark to always dark, and dark is zero in every other column.
             context = (context - torch.linspace(-4, 4, width)).relu() / 4 - 0.3 * (

@@ -19,8 +19,9 @@ from lightning_bandits.core.history import History, Rows
 from lightning_bandits.core.linalg import as_one, lay_end_to_end
 from lightning_bandits.core.losses import Loss
 from lightning_bandits.core.networks.embedding import EmbeddingMLP
+from lightning_bandits.core.networks.mlp import BlockMLP
 from lightning_bandits.core.optimizer import BETAS, adam_step, add_penalty
-from lightning_bandits.core.randomness import Dropout, Randomness
+from lightning_bandits.core.randomness import Dropout, KeyedDropout, Randomness
 from lightning_bandits.core.refit.newton import head_sums, take_newton_steps
 from lightning_bandits.core.state import join_seeds, restore
 from lightning_bandits.core.types import Examples, Gradient, Step, StepTensors, Team
@@ -79,7 +80,9 @@ class GradientRefit(Refit):
         self.latest: tuple[Rows, Rows] | None = None
         """The outputs and the rewards of the latest step's batch."""
 
-        self._dropout = Dropout(dropout, self.random) if dropout else None
+        is_papers_refit = settings.batches == "full" and isinstance(network, BlockMLP)
+        dropout_class = KeyedDropout if is_papers_refit else Dropout
+        self._dropout = dropout_class(dropout, self.random) if dropout else None
         self._device_count: dict[int, Tensor] = {}
         self._base_rate = rate
         self._latest_rate = rate
@@ -183,9 +186,9 @@ class GradientRefit(Refit):
                     yield ranks
             return
         batch_size = size if settings.batches == "full" else settings.batch_size
-        in_order = self._in_order(size)
+        batches = self._in_order(size).split(batch_size, 1)
         for _ in range(settings.steps):
-            yield from in_order.split(batch_size, 1)
+            yield from batches
 
     def _gradients(
         self, history: History, fresh: int, team: Team
