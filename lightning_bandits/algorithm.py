@@ -1,6 +1,6 @@
 """The settings that define an algorithm: a network, a rule for exploring and a way to refit."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import reduce
 from typing import Annotated, Any, Literal, Self
 
@@ -22,6 +22,9 @@ from lightning_bandits.errors import BanditError
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
+
+FOR_CLICK_LOGS = ("network.embedding", "network.components")
+FOR_BUILT_IN_NETWORKS = ("network.kind", "network.hidden", "network.item_heads", *FOR_CLICK_LOGS)
 
 _MODIFIED = "modified "
 _POSTERIOR_RULES = ("thompson", "ucb")
@@ -289,10 +292,16 @@ class Algorithm(Settings):
         Args:
             asked: The dotted keys that are known not to come from a preset, such as the flags.
         """
+        self.refuse_changes(self.why_unread, asked)
+
+    def refuse_changes(
+        self, why_unread: Callable[[str], str | None], asked: Collection[str] = ()
+    ) -> None:
+        """Do what `refuse_unread` does, with the reasons that this function gives for a key."""
         values = flatten(self.model_dump())
         defaults = flatten(self.model_construct().model_dump())
         for key, default in defaults.items():
-            reason = self.why_unread(key) if values.get(key, default) != default else None
+            reason = why_unread(key) if values.get(key, default) != default else None
             if reason is None or (key == "explorer.floor" and not values[key]):
                 continue
             if key in asked or not self._may_be_inherited(key, values[key]):

@@ -1,17 +1,17 @@
 """Building a network, a reward model, a posterior or a whole agent from an algorithm's settings."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.optim import Optimizer
 
 from lightning_bandits import explorers
-from lightning_bandits.algorithm import Algorithm, NetworkSettings
-from lightning_bandits.config.class_paths import construct, find_class, instantiate
+from lightning_bandits.algorithm import FOR_BUILT_IN_NETWORKS, Algorithm, NetworkSettings
+from lightning_bandits.config.class_paths import construct, find_class, instantiate, name_of
 from lightning_bandits.core.agent import Agent
 from lightning_bandits.core.contracts import Brief, Explorer, Kernel, Network, Refit
 from lightning_bandits.core.history import History
@@ -34,6 +34,50 @@ from lightning_bandits.kernels import pick_kernel
 
 OwnRefit = Optimizer | Callable[..., Optimizer]
 """A `Refit`, a torch optimiser for the gradient steps, or a function that makes an optimiser."""
+
+
+@dataclass(frozen=True)
+class CustomParts:
+    """The parts that a user gave as objects, in place of those that the settings describe."""
+
+    network: OwnNetwork | None
+    explorer: Explorer | None
+    refit: OwnRefit | None
+
+    @classmethod
+    def read(
+        cls,
+        network: OwnNetwork | None,
+        explorer: Explorer | None,
+        refit: OwnRefit | None,
+        optimizer: OwnRefit | None,
+    ) -> Self:
+        """Check these arguments of `BanditModule`."""
+        if refit is not None and optimizer is not None:
+            raise BanditError(
+                "A refit of your own takes its own steps, so pass either it or an optimizer."
+            )
+        if not isinstance(explorer, Explorer | None):
+            raise BanditError(f"explorer must be an instance of Explorer, but is {explorer!r}.")
+        return cls(network, explorer, refit or optimizer)
+
+    def names(self) -> dict[str, str]:
+        parts = {"network": self.network, "explorer": self.explorer, "refit": self.refit}
+        return {part: name_of(given) for part, given in parts.items() if given is not None}
+
+    def learning_rule_names(self) -> list[str]:
+        """Return the explorer's and the refit's names, which make the run another algorithm."""
+        return [name for part, name in self.names().items() if part != "network"]
+
+    def refuse_replaced_settings(self, settings: Algorithm) -> None:
+        """Refuse a setting that describes a network, where the user's own takes its place."""
+        # A `Network` class, unlike a plain module, may ask for the settings.
+        reads_settings = isinstance(self.network, type) and issubclass(self.network, Network)
+        if self.network is None or reads_settings:
+            return
+        reason = f"your network, {name_of(self.network)}, takes the place of the settings' one"
+        replaced = (*FOR_BUILT_IN_NETWORKS, "network.class_path")
+        settings.refuse_changes(dict.fromkeys(replaced, reason).get)
 
 
 def build_agent(

@@ -1,4 +1,4 @@
-"""What a checkpoint says about its run, and the check that it belongs to the run that resumes it.
+"""Writing a run into a checkpoint, reading it back, and checking that it can be resumed.
 
 A checkpoint is one of Lightning's, in which each owner has saved the state of all the seeds:
 
@@ -11,16 +11,23 @@ So a run can go on with any number of ranks.
 
 import io
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypedDict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from lightning_bandits import migrations
 from lightning_bandits.algorithm import Algorithm
+from lightning_bandits.core.history import History
 from lightning_bandits.datamodules.base import BanditDataModule
 from lightning_bandits.errors import BanditError
+
+if TYPE_CHECKING:
+    from lightning_bandits.module import BanditModule
 
 INTERRUPTED = "it was saved in the middle of a round. Save at the end of a batch"
 WEIGHTS_ONLY = "it was saved with weights_only, which leaves out the history"
@@ -57,6 +64,105 @@ class SavedRun(Progress):
     network: list[Tensor]
     history: dict[str, Any]
     scale: dict[str, Any] | None
+
+
+@dataclass
+class RunRecord:
+    """What a module keeps about its run, beside the model and the results.
+
+    Args:
+        identity: Which run it is, once that has begun.
+        flaw: Why it cannot go on exactly, if it cannot.
+        earlier_seconds: How long it played before it was resumed.
+    """
+
+    identity: Identity | None = None
+    flaw: str | None = None
+    earlier_seconds: float = 0.0
+    start_time: float = field(default_factory=time.perf_counter, init=False)
+
+    @property
+    def seconds(self) -> float:
+        return self.earlier_seconds + time.perf_counter() - self.start_time
+
+
+# Writing and reading
+
+
+def flaw_of(module: "BanditModule") -> str | None:
+    """Return why a run could not go on exactly from a module's present state, if it could not."""
+    return INTERRUPTED if module.posterior_callback.in_round else module.run_record.flaw
+
+
+def progress_of(module: "BanditModule") -> Progress:
+    """Return which run a module plays, and how far that has got."""
+    identity = module.run_record.identity
+    return Progress(identity=identity, rounds=module.played, flaw=flaw_of(module))
+
+
+def add_run(checkpoint: dict[str, Any], module: "BanditModule") -> None:
+    """Add all the seeds' reward model and results to a checkpoint. Every rank must call this."""
+    model = module.reward_model
+    state = model.state_dict()
+    progress = progress_of(module)
+    results = module.results.columns
+    if "optimizer_states" not in checkpoint:
+        # With weights_only, Lightning asks no callback. But a loaded module must still explore.
+        module.posterior_callback.on_save_checkpoint(module.trainer, module, checkpoint)
+        progress["flaw"] = WEIGHTS_ONLY
+        state["history"] = History().state_dict()
+        results = {}
+
+    state = module.placement.gather_seeds(state, module.trainer, everyone=False)
+    checkpoint.update(migrations.header(migrations.CHECKPOINT))
+    checkpoint["state_dict"] = module.state_dict()
+    checkpoint["optimizer_states"] = [state["refit"]]
+    checkpoint["run"] = SavedRun(
+        **progress,
+        seconds=module.seconds,
+        problem=model.network.problem.state_dict(),
+        window=module.protocol_window,
+        custom_parts=module.custom_parts.names(),
+        state_dict_is_whole=module.placement.has_all_seeds,
+        results=results,
+        network=state["network"],
+        history=state["history"],
+        scale=state["scale"],
+    )
+
+
+def read_run(checkpoint: dict[str, Any]) -> SavedRun:
+    """Bring a checkpoint of any release up to date, in place, and return its `run`."""
+    if checkpoint.get("kind") != migrations.CHECKPOINT:
+        raise BanditError("This checkpoint holds no Z: it is not from a BanditModule.")
+    checkpoint.update(migrations.migrate(checkpoint, "The checkpoint"))
+    # The results and the problem belong on the CPU, whatever `map_location` was.
+    checkpoint["run"] = apply_to_collection(checkpoint["run"], Tensor, Tensor.cpu)
+    return checkpoint["run"]
+
+
+def load_reward_model(checkpoint: dict[str, Any], module: "BanditModule") -> None:
+    """Load this rank's seeds, and leave only those in the keys that Lightning loads next."""
+    run: SavedRun = checkpoint["run"]
+    state = module.placement.take_own_seeds(
+        {
+            "network": run["network"],
+            "refit": checkpoint["optimizer_states"][0],
+            "history": run["history"],
+            "scale": run["scale"],
+        }
+    )
+    module.reward_model.load_state_dict(state)
+
+    checkpoint["optimizer_states"] = [state["refit"]]
+    checkpoint.setdefault("lr_schedulers", [])
+    if not (run["state_dict_is_whole"] and module.placement.has_all_seeds):
+        checkpoint["state_dict"] = module.state_dict()
+    # The module's `on_fit_start` sets the loop's counters instead.
+    checkpoint.pop("loops", None)
+
+
+# Checks
 
 
 def identify_run(

@@ -8,24 +8,21 @@ One round of the paper's algorithm is one batch of Lightning's loop:
 """
 
 import math
-import time
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning import Callback, LightningModule
 from torch import Tensor, nn
 
-from lightning_bandits import checkpoints, migrations, trainer_rules
+from lightning_bandits import checkpoints, trainer_rules
 from lightning_bandits.algorithm import Algorithm
-from lightning_bandits.assembly import OwnRefit, build_network, build_reward_model
+from lightning_bandits.assembly import CustomParts, OwnRefit, build_network, build_reward_model
 from lightning_bandits.callbacks import PosteriorCallback, Reporter
-from lightning_bandits.checkpoints import Identity, Progress, SavedRun
-from lightning_bandits.config.class_paths import name_of
+from lightning_bandits.checkpoints import Identity, RunRecord, SavedRun
 from lightning_bandits.core.agent import Agent
 from lightning_bandits.core.contracts import Explorer, Refit
 from lightning_bandits.core.history import History
@@ -36,23 +33,6 @@ from lightning_bandits.distributed import Placement, Share
 from lightning_bandits.errors import BanditError
 from lightning_bandits.lightning_internals import callbacks_of, run_first, set_steps_taken
 from lightning_bandits.results import Results, SeedTotal
-
-
-@dataclass(frozen=True)
-class CustomParts:
-    """The parts that a user gave as objects, in place of those that the settings describe."""
-
-    network: OwnNetwork | None
-    explorer: Explorer | None
-    refit: OwnRefit | None
-
-    def names(self) -> dict[str, str]:
-        parts = {"network": self.network, "explorer": self.explorer, "refit": self.refit}
-        return {part: name_of(given) for part, given in parts.items() if given is not None}
-
-    def learning_rule_names(self) -> list[str]:
-        """Return the explorer's and the refit's names, which make the run another algorithm."""
-        return [name for part, name in self.names().items() if part != "network"]
 
 
 class BanditModule(LightningModule):
@@ -82,8 +62,6 @@ class BanditModule(LightningModule):
     """
 
     dtype: torch.dtype
-    _identity: Identity | None
-    _flaw: str | None
     _was_moved = False
 
     def __init__(
@@ -100,24 +78,10 @@ class BanditModule(LightningModule):
         allow_class_paths: bool = False,
     ) -> None:
         super().__init__()
-        if refit is not None and optimizer is not None:
-            raise BanditError(
-                "A refit of your own takes its own steps, so pass either it or an optimizer."
-            )
-        if not isinstance(explorer, Explorer | None):
-            raise BanditError(f"explorer must be an instance of Explorer, but is {explorer!r}.")
         if share not in ("seeds", "learner"):
             raise BanditError(f"share must be 'seeds' or 'learner', but is {share!r}.")
-
-        self.custom_parts = CustomParts(network, explorer, refit or optimizer)
-        if isinstance(algorithm, str):
-            algorithm = Algorithm.preset(algorithm)
-        elif not isinstance(algorithm, Algorithm):
-            algorithm = Algorithm.read(dict(algorithm or {}))
-        elif type(algorithm) is Algorithm and not self.custom_parts.names():
-            # A command has checked its own settings, and a user's part may read any.
-            algorithm.refuse_unread()
-        self.algorithm = algorithm.named_after(*self.custom_parts.learning_rule_names())
+        self.custom_parts = CustomParts.read(network, explorer, refit, optimizer)
+        self.algorithm = _read_algorithm(algorithm, self.custom_parts)
         self.seeds = _read_seeds(seeds)
         self.share = share
         self.allow_class_paths = allow_class_paths
@@ -137,7 +101,8 @@ class BanditModule(LightningModule):
         self.posterior_callback = PosteriorCallback()
         self._agent: Agent | None = None
         self._was_just_loaded = False
-        self._reset_progress(unit_rewards=True)
+        self.results = Results(self.seeds)
+        self.run_record = RunRecord()
 
     # A round
 
@@ -225,7 +190,7 @@ class BanditModule(LightningModule):
     @property
     def seconds(self) -> float:
         """The time spent playing, over all resumptions."""
-        return self._earlier_seconds + time.perf_counter() - self._start_time
+        return self.run_record.seconds
 
     @property
     def data(self) -> BanditDataModule:
@@ -282,7 +247,7 @@ class BanditModule(LightningModule):
         return self.reward_model.refit
 
     def setup(self, stage: str) -> None:
-        start_time = time.perf_counter()
+        new_record = RunRecord()
         trainer = self.trainer
         data = self.data
         is_fit = stage == "fit"
@@ -308,8 +273,8 @@ class BanditModule(LightningModule):
         goes_on = not is_fit or self._was_just_loaded or trainer.global_step > 0
         if self._agent is None or not goes_on:
             self._build(environment.problem, placement, environment.window, self.stream.stop)
-            self._reset_progress(bool(environment.problem.unit_rewards))
-            self._start_time = start_time
+            self.results = Results(self.seeds, bool(environment.problem.unit_rewards))
+            self.run_record = new_record
             return
 
         sizes = self.reward_model.network.problem.sizes
@@ -333,9 +298,13 @@ class BanditModule(LightningModule):
             for part in (self.agent.posterior.explorer, self.reward_model.refit):
                 checkpoints.check_savable(part, seeds_to_join)
 
+        # A run that goes on has to keep the settings that it began with.
+        if self.run_record.identity is None and not self.played:
+            self.custom_parts.refuse_replaced_settings(self.algorithm)
+
         identity = self.identity(self.data)
-        checkpoints.check_resumable(self._progress(), identity, self.data)
-        self._identity = identity
+        checkpoints.check_resumable(checkpoints.progress_of(self), identity, self.data)
+        self.run_record.identity = identity
         self._was_just_loaded = False
         self.stream.load_state_dict({"start": self.played})
         if trainer.ckpt_path is not None and self.played:
@@ -375,7 +344,7 @@ class BanditModule(LightningModule):
 
         self.placement = placement
         self._was_moved = False
-        self._protocol_window = window
+        self.protocol_window = window
         self.hparams["dtype"] = _dtype_name(placement.dtype)
         if isinstance(network, ModuleNetwork):
             self.network = network.members[0]
@@ -383,13 +352,6 @@ class BanditModule(LightningModule):
         else:
             self.network = network
         return self._agent
-
-    def _reset_progress(self, unit_rewards: bool) -> None:
-        self.results = Results(self.seeds, unit_rewards)
-        self._identity = None
-        self._flaw = None
-        self._earlier_seconds = 0.0
-        self._start_time = time.perf_counter()
 
     def _apply(self, *arguments: Any, **keywords: Any) -> Self:
         """Note whether `to` or the like gave the weights new memory. That has no public hook.
@@ -413,47 +375,17 @@ class BanditModule(LightningModule):
                 columns[name] = values.to(placement.dtype)
         problem = self.reward_model.network.problem
         rounds = max(len(self.reward_model.history), 1)
-        self._flaw = self._progress()["flaw"]
-        self._build(problem, placement, self._protocol_window, rounds).load_state_dict(state)
+        self.run_record.flaw = checkpoints.flaw_of(self)
+        self._build(problem, placement, self.protocol_window, rounds).load_state_dict(state)
 
-    # Checkpoints. `checkpoints.py` describes their layout.
+    # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.collect()
-        state = self.reward_model.state_dict()
-        progress = self._progress()
-        results = self.results.columns
-        if "optimizer_states" not in checkpoint:
-            # With weights_only, Lightning asks no callback. But a loaded module must still explore.
-            self.posterior_callback.on_save_checkpoint(self.trainer, self, checkpoint)
-            progress["flaw"] = checkpoints.WEIGHTS_ONLY
-            state["history"] = History().state_dict()
-            results = {}
-
-        state = self.placement.gather_seeds(state, self.trainer, everyone=False)
-        checkpoint.update(migrations.header(migrations.CHECKPOINT))
-        checkpoint["state_dict"] = self.state_dict()
-        checkpoint["optimizer_states"] = [state["refit"]]
-        checkpoint["run"] = SavedRun(
-            **progress,
-            seconds=self.seconds,
-            problem=self.reward_model.network.problem.state_dict(),
-            window=self._protocol_window,
-            custom_parts=self.custom_parts.names(),
-            state_dict_is_whole=self.placement.has_all_seeds,
-            results=results,
-            network=state["network"],
-            history=state["history"],
-            scale=state["scale"],
-        )
+        checkpoints.add_run(checkpoint, self)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if checkpoint.get("kind") != migrations.CHECKPOINT:
-            raise BanditError("This checkpoint holds no Z: it is not from a BanditModule.")
-        checkpoint.update(migrations.migrate(checkpoint, "The checkpoint"))
-        # The results and the problem belong on the CPU, whatever `map_location` was.
-        checkpoint["run"] = apply_to_collection(checkpoint["run"], Tensor, Tensor.cpu)
-        run: SavedRun = checkpoint["run"]
+        run = checkpoints.read_run(checkpoint)
         checkpoints.check_parts_given(run, self.custom_parts.names())
         if self._agent is None:
             self._build_without_trainer(checkpoint)
@@ -461,28 +393,10 @@ class BanditModule(LightningModule):
             # This comes before loading, since other settings would give other shapes.
             checkpoints.check_resumable(run, self.identity(self.data), self.data)
 
-        state = self.placement.take_own_seeds(
-            {
-                "network": run["network"],
-                "refit": checkpoint["optimizer_states"][0],
-                "history": run["history"],
-                "scale": run["scale"],
-            }
-        )
-        self.reward_model.load_state_dict(state)
-        self._reset_progress(bool(self.reward_model.network.problem.unit_rewards))
+        checkpoints.load_reward_model(checkpoint, self)
+        self.results = Results(self.seeds, bool(self.reward_model.network.problem.unit_rewards))
         self.results.append(run["results"])
-        self._identity = run["identity"]
-        self._flaw = run["flaw"]
-        self._earlier_seconds = run["seconds"]
-
-        # Lightning loads these keys next, so they must hold this rank's seeds.
-        checkpoint["optimizer_states"] = [state["refit"]]
-        checkpoint.setdefault("lr_schedulers", [])
-        if not (run["state_dict_is_whole"] and self.placement.has_all_seeds):
-            checkpoint["state_dict"] = self.state_dict()
-        # `on_fit_start` sets the loop's counters instead.
-        checkpoint.pop("loops", None)
+        self.run_record = RunRecord(run["identity"], run["flaw"], run["seconds"])
 
     def _build_without_trainer(self, checkpoint: dict[str, Any]) -> None:
         """Do for `load_from_checkpoint` what a Trainer would: build the agent, and load Z."""
@@ -496,11 +410,18 @@ class BanditModule(LightningModule):
         callback.load_state_dict(checkpoint["callbacks"][callback.state_key])
         self._was_just_loaded = True
 
-    def _progress(self) -> Progress:
-        assert self._agent is not None
-        flaw = checkpoints.INTERRUPTED if self.posterior_callback.in_round else self._flaw
-        rounds = self._agent.posterior.rounds_seen
-        return Progress(identity=self._identity, rounds=rounds, flaw=flaw)
+
+def _read_algorithm(
+    given: Algorithm | str | Mapping[str, Any] | None, parts: CustomParts
+) -> Algorithm:
+    if isinstance(given, str):
+        given = Algorithm.preset(given)
+    elif not isinstance(given, Algorithm):
+        given = Algorithm.read(dict(given or {}))
+    elif type(given) is Algorithm and not parts.names():
+        # A command has checked its own settings, and a user's part may read any.
+        given.refuse_unread()
+    return given.named_after(*parts.learning_rule_names())
 
 
 def _read_seeds(seeds: Sequence[int] | int) -> list[int]:

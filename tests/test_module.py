@@ -8,10 +8,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning.utilities.model_summary import ModelSummary
 from torch.testing import assert_close
 
-from lightning_bandits import (
-    BanditError,
-    WheelDataModule,
-)
+from lightning_bandits import Algorithm, BanditError, BanditModule, WheelDataModule
 from tests.fitting import (
     MODULES,
     ROUNDS,
@@ -39,6 +36,20 @@ def test_the_summary_counts_every_seeds_parameters():
         ModelSummary(fit(enable_model_summary=True, max_steps=1)).trainable_parameters
         == 2 * weights
     )
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("hidden", [7]), ("embedding", 3), ("class_path", "torch.nn.Linear")]
+)
+def test_a_setting_that_a_network_object_replaces_is_refused(key, value):
+    model = BanditModule(Algorithm(network={key: value}), network=network())
+    with pytest.raises(BanditError, match=f"network.{key} would have no effect: your network"):
+        fit(model=model)
+
+
+def test_a_network_object_replaces_that_of_a_preset():
+    model = fit(model=BanditModule("plugts-g2", network=network()), max_steps=2)
+    assert model.played == 2
 
 
 def test_testing_and_predicting_play_the_frozen_policy():

@@ -140,7 +140,11 @@ class FullPrecision(Precision):
         if keep == 0:
             self.root.copy_(self._identity / self.lam**0.5)
             return
-        whitened = keep * self._identity + (1 - keep) * self.lam * self.root @ self.root.mT
+        # For the discounted Z, Q Z Q' is keep I + (1 - keep) lambda Q Q'.
+        roots = self.root.flatten(0, 1)
+        prior = (1 - keep) * self.lam
+        whitened = torch.baddbmm(self._identity, roots, roots.mT, beta=keep, alpha=prior)
+        whitened = whitened.view_as(self.root)
         if not whitened.is_cpu:
             # This fails only where the root is NaN already, which the scores show without a wait.
             lower, _ = torch.linalg.cholesky_ex(whitened)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from lightning_bandits.algorithm import Algorithm, NonNegative, Positive
+from lightning_bandits.algorithm import FOR_BUILT_IN_NETWORKS, FOR_CLICK_LOGS, Algorithm, NonNegative, Positive
 from lightning_bandits.config.class_paths import find_class
 from lightning_bandits.config.settings import Arguments, Count, Settings, Source, UserPath, Whole
 from lightning_bandits.io.limits import MAX_ARMS, MAX_COLUMNS
@@ -42,8 +42,6 @@ _KEYS_READ = {
 """For each kind of data, the keys of `DataSettings` that it reads."""
 WARM_START_KEYS = {"item", "click", "reward", "cost", "count", "time", "skip_bad_lines"}
 """Beside a table, these say how to read the log of its warm start."""
-_FOR_CLICK_LOGS = ("network.embedding", "network.components")
-_FOR_BUILT_IN_NETWORKS = ("network.kind", "network.hidden", "network.item_heads", *_FOR_CLICK_LOGS)
 
 
 def _split_at_commas(names: Any) -> Any:
@@ -214,7 +212,7 @@ class RunSettings(Algorithm):
             return self.data.why_unread(name)
 
         class_path = self.network.class_path
-        if key in _FOR_BUILT_IN_NETWORKS and class_path is not None:
+        if key in FOR_BUILT_IN_NETWORKS and class_path is not None:
             arguments = inspect.signature(find_class(class_path, object)).parameters
             if "settings" not in arguments:
                 return "it is for the built-in networks. Yours takes network.init_args"
@@ -222,7 +220,7 @@ class RunSettings(Algorithm):
             return "it is for a network of your own"
         if self.data.class_path is None:
             is_log = self.data.kind == "log"
-            if key in _FOR_CLICK_LOGS and not is_log:
+            if key in FOR_CLICK_LOGS and not is_log:
                 return "it is for click logs"
             if key == "explorer.floor" and (is_log or self.data.source == "a stream of candidates"):
                 return "it is for arms that are the same in every round"

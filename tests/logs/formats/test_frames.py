@@ -6,21 +6,11 @@ import pytest
 
 from lightning_bandits.errors import BanditError
 from lightning_bandits.logs.formats import frames
+from tests.logs.decisions import DECISION
 
 
 def lines(*records):
     return "".join(json.dumps(record) + "\n" for record in records)
-
-
-DECISION = {
-    "format": 1,
-    "id": 17,
-    "time": 9.25,
-    "candidates": ["a b", "c"],
-    "item": "c",
-    "propensity": 0.31,
-    "reward": -2.5,
-}
 
 
 @pytest.mark.parametrize("kept", [3, 12, 20, 70])

@@ -8,6 +8,7 @@ import pytest
 from lightning_bandits.errors import BanditError
 from lightning_bandits.logs.formats import frames
 from lightning_bandits.logs.open import open_log
+from tests.logs.decisions import DECISION
 
 CSV = """\
 time,item,click,propensity,candidates,age,city
@@ -154,17 +155,6 @@ def test_the_open_bandit_dataset(tmp_path, spelt):
         0.04,
     )
     assert (log.smallest_propensity, log.item_features.tolist()) == (1e-6, [[-0.5], [0.5], [1.5]])
-
-
-DECISION = {
-    "format": 1,
-    "id": 17,
-    "time": 9.25,
-    "candidates": ["a b", "c"],
-    "item": "c",
-    "propensity": 0.31,
-    "reward": -2.5,
-}
 
 
 def test_a_decision_log(opened, spelt):
