@@ -3,7 +3,8 @@
     pip install --no-deps calvera==1.0.2 lightning  # it names torchvision, but does not use it
     python -m benchmarks.calvera DIR/statlog.csv.gz [ROUNDS]
 
-Calvera gets the best of 32 settings on the tuning seed, as Vowpal Wabbit does in the bake-off.
+Calvera gets the best of 36 settings on the tuning seed, as Vowpal Wabbit gets the best of 32 in the
+bake-off. They are tried with few refits, and the best four again on Calvera's own schedule.
 PlugTS is not tuned. Both meet the same encoded rows in the same order, one seed at a time.
 """
 
@@ -11,6 +12,7 @@ import logging
 import sys
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
@@ -28,20 +30,22 @@ from lightning_bandits.results import mean_and_stderr
 
 TUNING_SEED = 1000
 WIDTH = 100
-EAGER_ROUNDS = 16
-"""Calvera refits after each of so many first rounds."""
+FINALISTS = 4
+QUICK = 16
+DEFAULT = 1024
+"""Calvera refits after each of so many first rounds, and then after every 64th."""
 
 
 class Setting(NamedTuple):
     exploration_rate: float
     weight_decay: float
     learning_rate: float
-    min_samples_required_for_training: int
+    initial_train_steps: int
 
 
 SETTINGS = [
-    Setting(*values)
-    for values in product((0.01, 1), (1e-5, 1e-3), (1e-3, 3e-3, 1e-2, 3e-2), (16, 64))
+    Setting(*values, initial_train_steps=QUICK)
+    for values in product((0.01, 1, 100), (1e-6, 1e-5, 1e-4), (1e-3, 3e-3, 1e-2, 3e-2))
 ]
 
 
@@ -51,18 +55,17 @@ def play_calvera(data: TableDataModule, seed: int, setting: Setting) -> tuple[fl
     from calvera.bandits import NeuralTSBandit
     from calvera.utils import MultiClassContextualizer
 
+    # Importing Lightning sets its loggers' levels, so this comes after.
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+
     stream = data.open([seed], torch.device("cpu"), torch.float32)
     problem = stream.environment.problem
     features = problem.arms * problem.context_size
     torch.manual_seed(seed)
     network = nn.Sequential(nn.Linear(features, WIDTH), nn.ReLU(), nn.Linear(WIDTH, 1))
-    bandit = NeuralTSBandit(
-        features,
-        network,
-        early_stop_threshold=None,
-        initial_train_steps=EAGER_ROUNDS,
-        **setting._asdict(),
-    )
+    bandit = NeuralTSBandit(features, network, early_stop_threshold=None, **setting._asdict())
     as_candidates = MultiClassContextualizer(problem.arms)
 
     regret = 0.0
@@ -98,27 +101,38 @@ def _trainer_options() -> dict[str, Any]:
     }
 
 
-def print_comparison(path: Path, rounds: int | None, seeds: Sequence[int]) -> None:
-    """Tune Calvera for a table, and print both libraries' regret and seconds for one seed."""
-    import lightning  # noqa: F401  (importing it sets its loggers' levels)
+def tune(data: TableDataModule) -> list[Setting]:
+    """Return the best setting with few refits, and the best on Calvera's own schedule."""
 
-    for name in ("lightning.pytorch", "pytorch_lightning"):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    warnings.simplefilter("ignore")
+    def tuning_regret(setting: Setting) -> float:
+        regret, _ = play_calvera(data, TUNING_SEED, setting)
+        print(f"{regret:.0f} with {setting}", flush=True)
+        return regret
 
-    data = TableDataModule(path, rounds=rounds)
-    best = min(SETTINGS, key=lambda setting: play_calvera(data, TUNING_SEED, setting)[0])
-    print(f"{path.name}: {best}", flush=True)
+    ranked = sorted(SETTINGS, key=tuning_regret)
+    finalists = [setting._replace(initial_train_steps=DEFAULT) for setting in ranked[:FINALISTS]]
+    return [ranked[0], min(finalists, key=tuning_regret)]
+
+
+def print_results(data: TableDataModule, settings: list[Setting], seeds: Sequence[int]) -> None:
+    """Print both libraries' regret, and their seconds for one seed."""
     play_plugts(data, TUNING_SEED)  # This loads the kernels.
-    results = {
-        "PlugTS": [play_plugts(data, seed) for seed in seeds],
-        "Calvera's NeuralTS": [play_calvera(data, seed, best) for seed in seeds],
-    }
+    results: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for seed in seeds:
+        results["PlugTS"].append(play_plugts(data, seed))
+        for setting in settings:
+            results[f"Calvera's NeuralTS, {setting}"].append(play_calvera(data, seed, setting))
     rows = []
     for name, runs in results.items():
         regrets, seconds = zip(*runs, strict=True)
         rows.append([name, plus_minus(mean_and_stderr(regrets)), f"{mean(seconds):.2f}"])
-    print_table([path.name, "Regret", "Seconds a seed"], rows)
+    print_table([data.name, "Regret", "Seconds a seed"], rows)
+
+
+def print_comparison(path: Path, rounds: int | None, seeds: Sequence[int]) -> None:
+    """Tune Calvera for a table, and print its results beside those of PlugTS."""
+    data = TableDataModule(path, rounds=rounds)
+    print_results(data, tune(data), seeds)
 
 
 if __name__ == "__main__":
