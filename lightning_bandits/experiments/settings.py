@@ -5,7 +5,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from lightning_bandits.algorithm import FOR_BUILT_IN_NETWORKS, FOR_CLICK_LOGS, Algorithm, NonNegative, Positive
+from lightning_bandits.algorithm import (
+    FOR_BUILT_IN_NETWORKS,
+    FOR_CLICK_LOGS,
+    Algorithm,
+    NonNegative,
+    Positive,
+)
 from lightning_bandits.config.class_paths import find_class
 from lightning_bandits.config.settings import Arguments, Count, Settings, Source, UserPath, Whole
 from lightning_bandits.io.limits import MAX_ARMS, MAX_COLUMNS

@@ -28,6 +28,7 @@ from lightning_bandits.kernels.lanes import (
     transpose,
     unequal_bits,
 )
+from lightning_bandits.kernels.round_choosing import dot
 from lightning_bandits.kernels.round_learning import (
     Arrays,
     StepArrays,
@@ -157,6 +158,8 @@ class _Scratch(NamedTuple):
 
     weight: np.ndarray
     """(d + 1, m), the arm's weights and the bias."""
+    weight_times_head: np.ndarray
+    """The same, times each unit's weight in the output."""
     moved: np.ndarray
     """How far each unit's weights are from those that the margins were measured at."""
     sums: np.ndarray
@@ -169,6 +172,8 @@ class _Scratch(NamedTuple):
     """A tile of those units' values."""
     output: np.ndarray
     """A tile of one row, which has the outputs and then g."""
+    per_column: np.ndarray
+    """Room for a number for each of the inputs' columns."""
     row_keys: np.ndarray
     """Dropout's key for each lane."""
 
@@ -207,14 +212,17 @@ def step_on_tiles(
     dtype = outputs.dtype
     real = dtype.type
     scale = real(1 / outputs.shape[1])
+    has_dropout = row_keys.shape[1] > 0
     scratch = _Scratch(
         weight=np.empty((columns, width), dtype),
+        weight_times_head=np.empty((columns, width), dtype),
         moved=np.empty(width, dtype),
         sums=np.empty((columns, width), dtype),
         is_on=np.empty(width, dtype),
         mixed=np.empty(width, np.int64),
         hidden=empty_tiles(1, width, dtype)[0],
         output=empty_tiles(1, 1, dtype)[0],
+        per_column=np.empty(columns, dtype),
         row_keys=np.zeros(LANES, np.int32),
     )
     head = np.empty(width, dtype)
@@ -229,23 +237,28 @@ def step_on_tiles(
             head[unit] = gain * head_weight[seed, unit]
 
         for arm in range(arms):
-            _start_arm(own_weight[arm], first_bias[seed], tiles.first_layer[seed, arm], scratch)
+            measured_at = tiles.first_layer[seed, arm]
+            _start_arm(own_weight[arm], first_bias[seed], head, measured_at, scratch)
             for tile in range(tiles.first_tiles[seed, arm], tiles.first_tiles[seed, arm + 1]):
                 inputs = tiles.inputs[seed, tile]
                 start = tiles.first_rows[seed, tile]
                 stop = tiles.first_rows[seed, tile + 1]
-                if row_keys.shape[1]:
+                mixed = _sort_units(tiles.margins[seed, tile], has_dropout, scratch)
+                _forward_hidden(inputs, mixed, scratch)
+                if has_dropout:
                     for lane in range(stop - start):
                         scratch.row_keys[lane] = row_keys[seed, tiles.order[seed, start + lane]]
-                mixed = _sort_units(tiles.margins[seed, tile], row_keys.shape[1] > 0, scratch)
-                _forward_hidden(inputs, mixed, scratch)
-                if row_keys.shape[1]:
                     _apply_dropout(mixed, unit_keys[seed], highest_kept, scratch)
-                _forward_output(inputs, mixed, head, head_bias[seed, 0], scratch)
+                _forward_output(mixed, head, head_bias[seed, 0], scratch)
+                if not has_dropout:
+                    _forward_units_on(inputs, scratch)
+
                 reward = tiles.reward[seed, start:stop]
                 _to_loss_gradient(reward, logistic, scale, outputs[seed, start:stop], scratch)
                 for_head_bias[0] += sum_lanes(load(scratch.output, 0))
-                _add_to_sums(inputs, mixed, scratch)
+                _backward_mixed(inputs, mixed, scratch)
+                if not has_dropout:
+                    _backward_units_on(inputs, scratch)
             _finish_arm(head, real(gain), scratch, for_weight[arm], for_bias, for_head)
 
         gradients = (for_weight.reshape(-1), for_bias, for_head, for_head_bias)
@@ -255,7 +268,11 @@ def step_on_tiles(
 
 @inlined
 def _start_arm(
-    arm_weight: np.ndarray, bias: np.ndarray, measured_at: np.ndarray, scratch: _Scratch
+    arm_weight: np.ndarray,
+    bias: np.ndarray,
+    head: np.ndarray,
+    measured_at: np.ndarray,
+    scratch: _Scratch,
 ) -> None:
     """Take an arm's (m, d) weights, find how far they have moved, and clear the sums."""
     weight = scratch.weight
@@ -270,6 +287,9 @@ def _start_arm(
         for unit in range(width):
             difference = weight[column, unit] - measured_at[column, unit]
             moved[unit] += difference * difference
+        for unit in range(width):
+            scratch.weight_times_head[column, unit] = weight[column, unit] * head[unit]
+        for unit in range(width):
             scratch.sums[column, unit] = 0
     for unit in range(width):
         moved[unit] = np.sqrt(moved[unit])
@@ -278,13 +298,15 @@ def _start_arm(
 @inlined
 def _sort_units(margins: np.ndarray, has_dropout: bool, scratch: _Scratch) -> int:
     """Fill `is_on` and `mixed`, and return how many are mixed. One with a NaN weight is."""
+    moved = scratch.moved
+    for unit in range(len(margins)):
+        scratch.is_on[unit] = margins[unit] > moved[unit]
     count = 0
     for unit in range(len(margins)):
-        is_on = (margins[unit] > scratch.moved[unit]) & (not has_dropout)
-        is_off = -margins[unit] > scratch.moved[unit]
-        scratch.is_on[unit] = is_on
+        # Dropout switches a unit that is on off in some rows.
+        margin = -margins[unit] if has_dropout else abs(margins[unit])
         scratch.mixed[count] = unit
-        count += not (is_on | is_off)
+        count += not margin > moved[unit]
     return count
 
 
@@ -307,18 +329,24 @@ def _apply_dropout(mixed: int, unit_keys: np.ndarray, highest_kept: int, scratch
 
 
 @inlined
-def _forward_output(
-    inputs: np.ndarray, mixed: int, head: np.ndarray, head_bias: float, scratch: _Scratch
-) -> None:
+def _forward_output(mixed: int, head: np.ndarray, head_bias: float, scratch: _Scratch) -> None:
+    """Fill in the outputs, as far as the bias and the mixed units make them."""
     output = broadcast(head_bias)
     for position in range(mixed):
         output += head[scratch.mixed[position]] * load(scratch.hidden, position)
     store(scratch.output, 0, output)
+
+
+@inlined
+def _forward_units_on(inputs: np.ndarray, scratch: _Scratch) -> None:
+    """Add the linear function that the units which are on make."""
+    per_column = scratch.per_column
     for column in range(len(inputs)):
-        slope = head.dtype.type(0)
-        for unit in range(len(head)):
-            slope += scratch.is_on[unit] * head[unit] * scratch.weight[column, unit]
-        store(scratch.output, 0, load(scratch.output, 0) + slope * load(inputs, column))
+        per_column[column] = dot(scratch.is_on, scratch.weight_times_head[column])
+    output = load(scratch.output, 0)
+    for column in range(len(inputs)):
+        output += per_column[column] * load(inputs, column)
+    store(scratch.output, 0, output)
 
 
 @inlined
@@ -326,21 +354,34 @@ def _to_loss_gradient(
     reward: np.ndarray, logistic: bool, scale: float, outputs: np.ndarray, scratch: _Scratch
 ) -> None:
     """Copy the outputs, and replace them with g. In spare lanes that is 0."""
-    values = scratch.output[0]
+    values = scratch.output
     for lane in range(len(reward)):
-        outputs[lane] = values[lane]
-        values[lane] = scale * loss_gradient(values[lane], reward[lane], logistic)
-    for lane in range(len(reward), LANES):
-        values[lane] = 0
+        outputs[lane] = values[0, lane]
+    store(values, 0, 0)
+    if logistic:
+        for lane in range(len(reward)):
+            values[0, lane] = scale * loss_gradient(outputs[lane], reward[lane], logistic)
+    else:
+        for lane in range(len(reward)):
+            values[0, lane] = scale * (outputs[lane] - reward[lane])
 
 
 @inlined
-def _add_to_sums(inputs: np.ndarray, mixed: int, scratch: _Scratch) -> None:
-    sums = scratch.sums
+def _backward_units_on(inputs: np.ndarray, scratch: _Scratch) -> None:
+    """Add to the sums of the units that are on. They all get the same."""
+    per_column = scratch.per_column
+    upstream = load(scratch.output, 0)
     for column in range(len(inputs)):
-        over_all_rows = sum_lanes(load(scratch.output, 0) * load(inputs, column))
+        per_column[column] = sum_lanes(upstream * load(inputs, column))
+    for column in range(len(inputs)):
+        over_all_rows = per_column[column]
         for unit in range(len(scratch.is_on)):
-            sums[column, unit] += scratch.is_on[unit] * over_all_rows
+            scratch.sums[column, unit] += scratch.is_on[unit] * over_all_rows
+
+
+@inlined
+def _backward_mixed(inputs: np.ndarray, mixed: int, scratch: _Scratch) -> None:
+    sums = scratch.sums
     for position in range(mixed):
         unit = scratch.mixed[position]
         where_on = if_greater(load(scratch.hidden, position), 0, load(scratch.output, 0), 0)
