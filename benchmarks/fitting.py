@@ -126,7 +126,7 @@ def serve(world: World, path: Path) -> Logged:
     model = torch.nn.Linear(len(ITEMS) * (1 + len(FEATURES)), 1)
     torch.nn.init.zeros_(model.weight)
     torch.nn.init.constant_(model.bias, -2.2)
-    agent = PlugTS(model, log=path, nu=1.0, refit_rate=0.01)
+    agent = PlugTS(model, log=path, nu=1.0, refit_rate=0.01, seed=0)
     users = world.users(AGENT_EVENTS)
     events = []
     for group in np.split(users, AGENT_EVENTS // AGENT_DELAY):
