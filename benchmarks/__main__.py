@@ -13,6 +13,7 @@ NAMES = [
     "compiling",
     "replay",
     "serving",
+    "decisions",
     "untuned",
     "bakeoff",
     "softmax",

@@ -2,12 +2,13 @@
 
 A request has 20 of 1,000 items, each with a ranker's score. Both libraries learn an effect for each
 item on top of that score, and see the same requests in turns. Building a request, as dicts or as
-Vowpal Wabbit's text, is not timed.
+Vowpal Wabbit's text, is not timed. A second table has our time and memory in larger catalogues.
 """
 
 import random
 import statistics
 import time
+import tracemalloc
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ BATCH = 100
 REQUESTS_A_TURN = 1000
 WARM_TURNS = 3
 TURNS = 15
+CATALOGUES = [1000, 30_000, 1_000_000]
 VOWPAL = "Vowpal Wabbit, `--cb_explore_adf`"
 
 
@@ -89,12 +91,12 @@ def vowpal_wabbit() -> Server:
     return serve
 
 
-def microseconds(servers: dict[str, Server], items: int) -> dict[str, list[float]]:
-    """Return each server's time for a request, in each turn."""
+def microseconds(servers: dict[str, tuple[Server, int]]) -> dict[str, list[float]]:
+    """Return each server's time for a request, in each turn. Each has its size of catalogue."""
     times: dict[str, list[float]] = {name: [] for name in servers}
     for turn in range(WARM_TURNS + TURNS):
-        requests = visits(items, turn)
-        for name, serve in servers.items():
+        for name, (serve, items) in servers.items():
+            requests = visits(items, turn)
             started = time.perf_counter()
             serve(requests)
             if turn >= WARM_TURNS:
@@ -102,20 +104,53 @@ def microseconds(servers: dict[str, Server], items: int) -> dict[str, list[float
     return times
 
 
-def main() -> None:
-    torch.set_num_threads(1)
+def print_beside_vowpal_wabbit() -> None:
     servers = {
         "`select` and `observe`": one_by_one(PlugTS(seed=0)),
         f"`select_batch` and `observe_batch`, {BATCH} at once": in_batches(PlugTS(seed=0)),
     }
     if find_spec("vowpalwabbit"):
         servers[VOWPAL] = vowpal_wabbit()
-    times = microseconds(servers, items=1000)
+    times = microseconds({name: (serve, 1000) for name, serve in servers.items()})
     rows = []
     for name, own in times.items():
         ratio = f"{np.median(np.divide(own, times[VOWPAL])):.2f}" if VOWPAL in times else ""
         rows.append([name, f"{statistics.median(own):.0f}", ratio])
     print_table(["A decision and its reward", "µs", "Of Vowpal Wabbit's time"], rows)
+
+
+def agent_that_knows(items: int) -> PlugTS:
+    agent = PlugTS(seed=0)
+    for start in range(0, items, 1000):
+        agent.warm_start([{"id": f"item{at}", "score": 0.05} for at in range(start, start + 1000)])
+    return agent
+
+
+def kilobytes(serve: Server, items: int) -> float:
+    """Return the most memory that is in use during a request, as a median over a turn's."""
+    peaks = []
+    for visit in visits(items, WARM_TURNS + TURNS):
+        tracemalloc.start()
+        serve([visit])
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    return statistics.median(peaks) / 1000
+
+
+def print_catalogues() -> None:
+    servers = {f"{items:,}": (one_by_one(agent_that_knows(items)), items) for items in CATALOGUES}
+    times = microseconds(servers)
+    rows = [
+        [name, f"{statistics.median(times[name]):.0f}", f"{kilobytes(*server):.0f}"]
+        for name, server in servers.items()
+    ]
+    print_table(["Known items", "A decision and its reward, µs", "Peak kB"], rows)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    print_beside_vowpal_wabbit()
+    print_catalogues()
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,9 @@ from lightning_bandits.evaluation.estimators import evaluate
 from lightning_bandits.logs.open import open_log
 from lightning_bandits.serving.offline import WrappedPolicy
 
-SEEDS = range(8)  # The defaults were chosen on seeds from 100.
+SEEDS = range(16)  # The defaults were chosen on seeds from 100.
+# In half of these worlds the best item is a known one, and a few seeds hold most of the gain.
+ARRIVALS_SEEDS = range(64)
 
 Clicks = Callable[[np.ndarray], np.ndarray]
 Player = Callable[[Batch, Clicks], np.ndarray]
@@ -125,8 +128,10 @@ def print_worlds(names: list[str], loss: str = "logistic") -> None:
     progress: dict[str, list[float]] = {player: [] for player in players}
 
     def row(name: str) -> list[str]:
+        seeds = ARRIVALS_SEEDS if name == "Arrivals" else SEEDS
+
         def rates(player: Callable[[World, int], Player]) -> np.ndarray:
-            return 100 * np.array([click_rate(name, player, seed) for seed in SEEDS])
+            return 100 * np.array([click_rate(name, player, seed) for seed in seeds])
 
         frozen = rates(frozen_player)
         oracle = rates(oracle_player)
@@ -317,9 +322,9 @@ class TableModel(nn.Module):
 
 
 def coverage_verdict(
-    old_rates: np.ndarray, rates: np.ndarray, seed: int
+    old_rates: np.ndarray, rates: np.ndarray, length: int, nu: float | None, seed: int
 ) -> tuple[float, float, str]:
-    """Serve 6,000 requests with the old model, and judge on that log one that is half way to right.
+    """Serve with the old model, and judge on that log a model that is right in two segments.
 
     Returns:
         The two true click rates, and the verdict.
@@ -331,8 +336,8 @@ def coverage_verdict(
     shown = []
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "decisions.jsonl"
-        agent = PlugTS(TableModel(old_rates), log=log, log_inputs=True, seed=seed, **options)
-        for segments in random.integers(len(rates), size=(120, 50)):
+        agent = PlugTS(TableModel(old_rates), log=log, log_inputs=True, nu=nu, seed=seed, **options)
+        for segments in random.integers(len(rates), size=(length // 50, 50)):
             requests = [
                 {"item": torch.arange(5), "segment": torch.full([5], at)} for at in segments
             ]
@@ -348,19 +353,23 @@ def coverage_verdict(
 def print_coverage() -> None:
     """Each of five segments likes one of five items at 20%, another at 8%, and the rest at 4%."""
     rates = 0.04 + 0.16 * np.eye(5) + 0.04 * np.roll(np.eye(5), 1, 1)
-    old_models = {
-        "Knows nothing of the segments": np.full((5, 5), 0.08),
-        "Is sure of each segment's second best": 0.04 + 0.08 * np.roll(np.eye(5), 1, 1),
-    }
-    rows = []
-    for name, old_rates in old_models.items():
-        served, new, verdicts = zip(
-            *[coverage_verdict(old_rates, rates, at) for at in SEEDS], strict=True
-        )
-        rows.append(
-            [name, f"{np.mean(served):.1f}", f"{np.mean(new):.1f}", verdicts.count("better")]
-        )
-    print_table(["The old model", "Served, %", "The new one, %", f"Better, of {len(SEEDS)}"], rows)
+    ignorant = np.full((5, 5), 0.08)
+    wrong = 0.04 + 0.08 * np.roll(np.eye(5), 1, 1)
+    cases = [
+        ("Knows nothing of the segments", ignorant, 6000, None),
+        ("Knows nothing of the segments", ignorant, 18_000, None),
+        ("Is sure of each segment's second best", wrong, 18_000, None),
+        ("The same, served with `nu=100`", wrong, 18_000, 100.0),
+    ]
+
+    def row(name: str, old_rates: np.ndarray, length: int, nu: float | None) -> list[object]:
+        runs = [coverage_verdict(old_rates, rates, length, nu, seed) for seed in SEEDS]
+        served, new, verdicts = zip(*runs, strict=True)
+        counts = [verdicts.count("better"), verdicts.count("worse")]
+        return [name, f"{length:,}", f"{np.mean(served):.1f}", f"{np.mean(new):.1f}", *counts]
+
+    header = ["The old model", "Requests", "Served, %", "The new one, %"]
+    print_table([*header, f"Better, of {len(SEEDS)}", "Worse"], starmap(row, cases))
 
 
 PARTS: dict[str, Callable[[], None]] = {

@@ -4,6 +4,7 @@ The candidates are always on the last axis.
 """
 
 import math
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -14,7 +15,9 @@ from lightning_bandits.core.linalg import constant
 REACH = 5.6
 """In deviations. Beyond this, the tails of 10,000 candidates add up to 1e-4."""
 
-_VALUES_AT_ONCE = 2**18
+_VALUES_AT_ONCE = 2**16
+_FEW_CANDIDATES = 32
+_CELLS = 2**13
 
 
 def draw(mean: Tensor, std: Tensor, noise: Tensor) -> Tensor:
@@ -77,80 +80,77 @@ def win_probabilities(mean: Tensor, std: Tensor, mask: Tensor | None = None) -> 
         return values.double().numpy(force=True).reshape(-1, mean.shape[-1])
 
     offered_mean = mean if mask is None else mean.where(mask, -math.inf)
-    chances = winning_chances(as_rows(offered_mean), as_rows(std.expand_as(mean)))
+    means = as_rows(offered_mean)
+    chances = winning_chances(means - means.max(1, keepdims=True), as_rows(std.expand_as(mean)))
     return torch.from_numpy(chances.reshape(mean.shape)).to(mean.device)
 
 
-@np.errstate(divide="ignore", invalid="ignore")
 def winning_chances(mean: np.ndarray, std: np.ndarray) -> np.ndarray:
     """Compute `win_probabilities` for (N, K) float64 arrays. A mean of -inf is not on offer.
 
-    The vectors are short, and on those NumPy is several times quicker than torch.
+    Means should be measured from each row's best, or a tiny deviation may be rounded away.
+
+    A candidate wins with the integral over z of P(all scores < z) times its density at z, divided
+    by its P(score < z). The trapezoid rule converges exponentially on such a smooth bump.
 
     The highest score is almost surely above the floor, which is the largest of the candidates'
     lower ends. A candidate that can still win has its whole range within a dozen of its own
     deviations of that floor. So a grid that widens geometrically from the floor resolves every
     candidate, however much the deviations differ.
     """
-    # Move the floor to 0. Centring first keeps a tiny deviation from being rounded away.
-    reach = REACH * std
-    mean = mean - mean.max(1, keepdims=True)
-    mean -= (mean - reach).max(1, keepdims=True)
-    upper_end = mean + reach
-    can_pass_floor = upper_end > 0
+    if np.count_nonzero(std) < std.size:
+        # A certain score is given a deviation that is too small to matter.
+        std = std + (1e-12 * std.max() + 1e-100)
+    span = (2 * REACH) * std
+    lower = mean - REACH * std
+    lower -= lower.max(1, keepdims=True)  # The floor is now 0.
+    if mean.shape[1] <= _FEW_CANDIDATES:
+        return _integrate(lower, span)
+    contenders = np.flatnonzero((lower + span > 0).any(0))
+    chances = np.zeros(mean.shape)
+    chances[:, contenders] = _integrate(lower[:, contenders], span[:, contenders])
+    return chances
 
-    wins = np.zeros(mean.shape)
-    all_below_floor = np.ones((len(mean), 1))
-    contenders = can_pass_floor.any(0).nonzero()[0]
-    if len(contenders):
-        narrowest = reach.min(1, keepdims=True, where=can_pass_floor, initial=1e300)
-        e_folds = np.arcsinh(upper_end.max(1, keepdims=True) / narrowest)
-        # The best of many scores varies less than any one of them, so it needs finer cells.
-        points = 3 + 2 * int((13 + math.sqrt(len(contenders)) / 6) * e_folds.max())
-        grid = np.sinh(e_folds * (np.arange(points) / (points - 1))).astype(np.float32)
 
-        # In units of its own deviation a score needs only float32, whose erfc is much quicker.
-        to_standard = math.sqrt(0.5) / std
-        at_floor = np.where(can_pass_floor, -mean * to_standard, np.inf)
-        at_floor = at_floor.take(contenders, 1).astype(np.float32)
-        slope = np.where(can_pass_floor, narrowest * to_standard, 0.0)
-        slope = slope.take(contenders, 1).astype(np.float32)
+def _integrate(lower: np.ndarray, span: np.ndarray) -> np.ndarray:
+    """Return the chances of (N, K) scores, given where their ranges start and how long they are."""
+    upper = lower + span
+    narrowest = span.min(1, keepdims=True, where=upper > 0, initial=math.inf)
+    # The best of many scores varies less than any one of them, so it needs a finer grid.
+    points_per_e_fold = round(9 + 3.3 * math.log(lower.shape[1]))
+    e_folds = math.asinh(2 * (upper / narrowest).max())
+    grid, weights = _grid(points_per_e_fold, math.ceil(points_per_e_fold * e_folds))
+    cells_per_unit = _CELLS / span
 
-        rows_at_once = max(1, _VALUES_AT_ONCE // (points * len(contenders)))
-        for first in range(0, len(mean), rows_at_once):
-            rows = slice(first, first + rows_at_once)
-            standard = at_floor[rows, None] + grid[rows, :, None] * slope[rows, None]
-            wins[rows, contenders], all_below_floor[rows] = _integrate(standard)
-
-    if not std.all():
-        # A certain score at the floor wins whenever all the others fall below it.
-        is_certain = (std == 0) & (mean == 0)
-        wins += all_below_floor * is_certain / is_certain.sum(1, keepdims=True).clip(1)
+    wins = np.empty(lower.shape)
+    rows_at_once = max(1, _VALUES_AT_ONCE // (len(grid) * lower.shape[1]))
+    for first in range(0, len(lower), rows_at_once):
+        rows = slice(first, first + rows_at_once)
+        heights = narrowest[rows, :, None] * grid - lower[rows, :, None]
+        cells = np.minimum(heights * cells_per_unit[rows, :, None], _CELLS).astype(np.intp)
+        all_below = _CDF.take(cells).prod(1, keepdims=True)
+        wins[rows] = np.vecdot(_DENSITY_OVER_CDF.take(cells), all_below * weights)
+    wins *= cells_per_unit
     return wins / wins.sum(1, keepdims=True)
 
 
-def _integrate(standard: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Integrate over the grid, given erfc's (N, points, K) arguments.
+@lru_cache(maxsize=1024)
+def _grid(points_per_e_fold: int, points: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return heights above the floor, in narrowest spans, and their weights."""
+    e_folds = np.arange(1, points + 1) / points_per_e_fold
+    return np.sinh(e_folds) / 2, np.cosh(e_folds)
 
-    In each cell, the rise in P(all scores < z) is shared among the candidates in proportion to
-    their rises in log P(score < z).
 
-    Returns:
-        Each candidate's chance to win above the floor, and the chance that none is above it.
+def _tabulate_normal() -> tuple[np.ndarray, np.ndarray]:
+    """Return the distribution function over a score's range, and the density divided by it.
+
+    One more cell stands for all that lies above. Looking these up is several times quicker than
+    computing them, and is off by less than a thousandth of a deviation.
     """
-    # The clamp keeps out a logarithm of 0, and numbers so small that they are slow.
-    upper_tail = torch.from_numpy(standard).clamp_(-3.7, 6.0).erfc_()
-    log_cdf = upper_tail.mul_(-0.5).log1p_().numpy()
-    joint_log_cdf = log_cdf.sum(2).astype(np.float64)
-    joint_cdf = np.exp(joint_log_cdf)
+    middles = (np.arange(_CELLS) + 0.5) / _CELLS * (2 * REACH) - REACH
+    cdf = np.array([math.erfc(-middle / math.sqrt(2)) / 2 for middle in middles.tolist()])
+    density = np.exp(-(middles**2) / 2) / math.sqrt(2 * math.pi)
+    return np.append(cdf, 1.0), np.append(density / cdf, 0.0)
 
-    def cell_weights(stride: int) -> np.ndarray:
-        rise = joint_cdf[:, stride::stride] - joint_cdf[:, :-stride:stride]
-        log_rise = joint_log_cdf[:, stride::stride] - joint_log_cdf[:, :-stride:stride]
-        return rise / np.maximum(log_rise, 1e-30)
 
-    # Richardson extrapolation. The error grows with the square of a cell's width, so a grid of
-    # half the points cancels most of it.
-    weights = ((4 * cell_weights(1) - cell_weights(2).repeat(2, 1)) / 3).astype(np.float32)
-    wins = (weights[:, None] @ (log_cdf[:, 1:] - log_cdf[:, :-1]))[:, 0]
-    return np.maximum(wins, 0), joint_cdf[:, :1]
+_CDF, _DENSITY_OVER_CDF = _tabulate_normal()

@@ -92,7 +92,8 @@ class Feedback:
     def is_settled(self) -> bool:
         """Return whether `settle` would find nothing to do."""
         store = self._store
-        return not store.due(self._overdue_by()) and not store.needs_closing(self._closed_by)
+        has_due = store.may_have_waiting() and store.due(self._overdue_by())
+        return not has_due and not store.needs_closing(self._closed_by)
 
     def settle(self, close_by: float = -math.inf) -> None:
         """Count a page of the decisions that are due, and expire one of those whose window closed.

@@ -1,7 +1,7 @@
 """Drawing from candidates' independent Gaussian scores, and the probability of what is drawn.
 
-The draw and the choice are those of `core.choice`. The rest works in NumPy, which is quicker than
-torch on vectors as short as a request's.
+This works in NumPy, which is several times quicker than torch on vectors as short as a request's.
+Ties and slates are left to `core.choice`.
 """
 
 import math
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lightning_bandits.core.choice import choose, draw, winning_chances
+from lightning_bandits.core.choice import choose, winning_chances
 
 SLATE_DRAWS = 4000
 """How many slates are drawn, at most, to estimate the probabilities below the first position."""
@@ -24,10 +24,14 @@ _FAR = 20.0  # deviations, which no draw crosses
 
 @dataclass(slots=True)
 class Gaussians:
-    """The scores of N requests' K candidates. One that is not on offer has a mean of -inf."""
+    """The scores of N requests' K candidates, measured from each request's best mean.
+
+    One that is not on offer has a mean of -inf.
+    """
 
     mean: np.ndarray
     std: np.ndarray
+    _first: np.ndarray | None = None
 
     def within(self, max_gap: float | None) -> "Gaussians":
         """Return scores that put the candidates beyond the gap last, in order of their means."""
@@ -39,20 +43,23 @@ class Gaussians:
 
     def draw(self, noise: np.ndarray, slate_size: int) -> np.ndarray:
         """Return the indices of the highest scores, best first, for each row of standard noise."""
-        # Measuring from the best mean keeps a tiny deviation from being rounded away.
-        mean = torch.from_numpy(self.mean - self.mean.max(1, keepdims=True))
-        standard = torch.from_numpy(noise)
-        scores = draw(mean, torch.from_numpy(self.std), standard)
-        # Only scores without noise can tie, so their noise is free to break the tie.
+        scores = self.mean + self.std * noise
         can_tie = np.count_nonzero(self.std) < self.std.size
-        return choose(scores, None, standard.sigmoid() if can_tie else None, slate_size).numpy()
+        if slate_size == 1 and not can_tie:
+            return scores.argmax(1, keepdims=True)
+        # Only scores without noise can tie, so their noise is free to break the tie.
+        ties = torch.from_numpy(noise).sigmoid() if can_tie else None
+        return choose(torch.from_numpy(scores), None, ties, slate_size).numpy()
 
     def first_probabilities(self) -> np.ndarray:
         """Return each candidate's probability of coming first, as (N, K)."""
-        if np.count_nonzero(self.std):
-            return winning_chances(self.mean, self.std)
-        is_best = self.mean == self.mean.max(1, keepdims=True)
-        return is_best / is_best.sum(1, keepdims=True)
+        if self._first is None:
+            if np.count_nonzero(self.std):
+                self._first = winning_chances(self.mean, self.std)
+            else:
+                is_best = self.mean == self.mean.max(1, keepdims=True)
+                self._first = is_best / is_best.sum(1, keepdims=True)
+        return self._first
 
     def lower_probabilities(self, slate_size: int) -> np.ndarray:
         """Return one request's probabilities below the first position, as (slate_size - 1, K)."""
@@ -114,7 +121,7 @@ def _estimate_lower_positions(
     while count < SLATE_DRAWS:
         shape = (_DRAWS_AT_ONCE, len(mean))
         noise = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-        scores = draw(torch.from_numpy(mean), torch.from_numpy(std), noise).numpy()
+        scores = mean + std * noise.numpy()
         probabilities = _probabilities_given_others(scores, mean, std, slate)
         sums += np.stack([probabilities, probabilities**2]).sum(1)
         count += _DRAWS_AT_ONCE

@@ -146,9 +146,10 @@ def rewards_of(observations: Sequence[Observation]) -> np.ndarray:
     return np.array([observation.reward for observation in observations])
 
 
-def positions_of(observations: Sequence[Observation]) -> np.ndarray:
-    """Return the observations' positions in slates as an array."""
-    return np.array([observation.position for observation in observations])
+def positions_of(observations: Sequence[Observation]) -> np.ndarray | None:
+    """Return the observations' positions in slates, or None if none was in a slate."""
+    positions = [observation.position for observation in observations]
+    return np.array(positions) if any(positions) else None
 
 
 def pack_rows(inputs: Inputs, indices: Sequence[int]) -> list[PackedRow]:

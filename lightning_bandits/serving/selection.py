@@ -2,7 +2,9 @@
 
 import math
 import time
-from collections.abc import Hashable
+from bisect import bisect
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from itertools import accumulate, groupby
 from statistics import NormalDist
 
@@ -24,6 +26,8 @@ UNIFORM_SHARE = 0.005
 _SMALLEST_PROPENSITY = 1e-9
 _STANDARD = NormalDist()
 
+Slates = list[list[int]]
+
 
 class Mixture:
     """The ways in which requests are answered: by a draw, uniformly, or by the ranker alone.
@@ -33,66 +37,63 @@ class Mixture:
         requests: They have equally many candidates.
         options: The agent's.
         explore: If False, the candidates are ranked by their means.
+
+    Attributes:
+        mean: The (N, K) means, which are -inf where a candidate is not on offer.
+        std: Their deviations.
+        best: The (N, 1) highest means.
     """
 
     def __init__(
         self, scores: Scores, requests: list[Request], options: Options, explore: bool = True
     ) -> None:
         shape = (len(requests), requests[0].count)
-        not_on_offer = np.zeros(shape)
-        for row, request in zip(not_on_offer, requests, strict=True):
-            if request.mask is not None:
-                row[~request.mask] = -math.inf
-        no_noise = np.zeros(shape)
-        self.mean = scores.mean.reshape(shape) + not_on_offer
-        self.std = scores.std.reshape(shape) + no_noise if explore else no_noise
+        self.mean = _on_offer(scores.mean, requests)
+        self.std = scores.std.reshape(shape) if explore else np.zeros(shape)
+        self.best = self.mean.max(1, keepdims=True)
         self.has_holdout = explore and scores.ranking is not None
 
-        self._ways = [Gaussians(self.mean, self.std).within(options.max_gap)]
+        gaps = self.mean - self.best
+        self._ways = [Gaussians(gaps, self.std).within(options.max_gap)]
         self._shares = [1.0]
         if explore and options.nu is None:
-            ties = not_on_offer
-            if options.max_gap is not None:
-                gaps = self.mean - self.mean.max(1, keepdims=True)
-                ties = gaps * (gaps < -options.max_gap)
-            self._add(Gaussians(ties, no_noise), UNIFORM_SHARE)
+            self._add(_uniform(gaps, requests, options.max_gap), UNIFORM_SHARE)
         if explore and scores.ranking is not None:
-            ranking = scores.ranking.reshape(shape) + not_on_offer
-            self._add(Gaussians(ranking, no_noise), options.holdout)
+            ranking = _on_offer(scores.ranking, requests)
+            self._add(Gaussians(ranking, np.zeros(shape)), options.holdout)
 
-    def draw(self, random: np.random.Generator, slate_size: int) -> tuple[np.ndarray, list[bool]]:
+    def draw(self, random: np.random.Generator, slate_size: int) -> tuple[Slates, list[bool]]:
         """Return each request's chosen indices, best first, and whether it is in the holdout."""
         requests, count = self.mean.shape
         # One more number picks the way, so a batch draws just what its requests would in turn.
         noise = random.standard_normal((requests, count + (len(self._ways) > 1)))
         ends = list(accumulate(self._shares))[:-1]
-        ways = [sum(_STANDARD.cdf(last) > end for end in ends) for last in noise[:, -1].tolist()]
+        ways = [bisect(ends, _STANDARD.cdf(noise.item(row, -1))) for row in range(requests)]
         scores = self._ways[0]
         if any(ways):
             rows = np.arange(requests)
             mean = np.stack([way.mean for way in self._ways])[ways, rows]
             scores = Gaussians(mean, np.stack([way.std for way in self._ways])[ways, rows])
         is_holdout = [self.has_holdout and way == len(ends) for way in ways]
-        return scores.draw(noise[:, :count], slate_size), is_holdout
+        return scores.draw(noise[:, :count], slate_size).tolist(), is_holdout
 
-    def propensities(self, slates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def propensities(self, row: int, slate: list[int]) -> list[tuple[float, float]]:
         """Return the probability of each position's candidate, and its standard error."""
-        chances = np.zeros(slates.shape)
-        errors = np.zeros(slates.shape)
-        first = self.slate_probabilities(1)[np.arange(len(slates)), slates[:, 0]]
-        chances[:, 0] = np.maximum(first, _SMALLEST_PROPENSITY)
-        if slates.shape[1] > 1:
+        first = 0.0
+        for share, way in zip(self._shares, self._ways, strict=True):
+            first += share * way.first_probabilities().item(row, slate[0])
+        propensities = [(min(max(first, _SMALLEST_PROPENSITY), 1.0), 0.0)]
+        if len(slate) > 1:
+            lower = np.zeros((2, len(slate) - 1))
             for share, way in zip(self._shares, self._ways, strict=True):
-                lower, error = way.lower_propensities(slates[0].tolist())
-                chances[0, 1:] += share * lower
-                errors[0, 1:] += share * error
+                lower += share * np.array(way.lower_propensities(slate))
             # Sampling cannot tell smaller ones apart, unless a uniform draw accounts for them.
             least = 1 / SLATE_DRAWS if len(self._ways) == 1 else _SMALLEST_PROPENSITY
-            chances[0, 1:] = chances[0, 1:].clip(least)
-        return np.minimum(chances, 1.0), errors
+            propensities += zip(lower[0].clip(least, 1.0).tolist(), lower[1].tolist(), strict=True)
+        return propensities
 
     def slate_probabilities(self, slate_size: int) -> np.ndarray:
-        """Return each request's probabilities of the first position, or one's of each."""
+        """Return one request's (positions, K) probabilities."""
         total = np.zeros(1)
         for share, way in zip(self._shares, self._ways, strict=True):
             chances = way.first_probabilities()
@@ -104,6 +105,28 @@ class Mixture:
     def _add(self, way: Gaussians, share: float) -> None:
         self._ways.append(way)
         self._shares = [other * (1 - share) for other in self._shares] + [share]
+
+
+def _on_offer(scores: np.ndarray, requests: list[Request]) -> np.ndarray:
+    """Return the requests' scores as (N, K), with -inf where a candidate is not on offer."""
+    rows = scores.astype(np.float64).reshape(len(requests), -1)
+    for row, request in enumerate(requests):
+        if request.mask is not None:
+            rows[row, ~request.mask] = -math.inf
+    return rows
+
+
+def _uniform(gaps: np.ndarray, requests: list[Request], max_gap: float | None) -> Gaussians:
+    """Return scores that tie, but for those of candidates that are too far below the best."""
+    if max_gap is None and all(request.mask is None for request in requests):
+        return _all_tied(gaps.shape)
+    is_near = np.isfinite(gaps) if max_gap is None else gaps >= -max_gap
+    return Gaussians(np.where(is_near, 0.0, gaps), np.zeros(gaps.shape))
+
+
+@lru_cache(maxsize=16)
+def _all_tied(shape: tuple[int, ...]) -> Gaussians:
+    return Gaussians(np.zeros(shape), np.zeros(shape))
 
 
 def decide(
@@ -187,20 +210,18 @@ def _draw(
     learner = tracker.learner
     ranker = learner.ranker
     slates, holdouts = mixture.draw(random, slate_size)
-    chances, errors = mixture.propensities(slates) if learner.options.propensities else (None, None)
     is_slate = slate_size > 1
     offsets = [0.0]
+    greedy_means = mixture.best
     if is_slate:
         greedy_means = -np.sort(-mixture.mean)
         offsets = learner.position_effects(1 + np.arange(slate_size)).tolist()
-    else:
-        greedy_means = mixture.mean.max(1, keepdims=True)
     expected_reward = _sigmoid if learner.options.loss == "logistic" else float
     logs_inputs = tracker.logs_inputs
     now = time.time()
 
     tracked = []
-    for index, (request, slate) in enumerate(zip(requests, slates.tolist(), strict=True)):
+    for index, (request, slate) in enumerate(zip(requests, slates, strict=True)):
         item_ids = ranker.item_ids(request)
         names = request.items or item_ids
         ids = request.ids or tracker.ids.take(slate_size)
@@ -209,18 +230,22 @@ def _draw(
         offered_ids = _offer(request, item_ids) if has_both else None
         logged_inputs = ranker.logged_inputs(request) if logs_inputs else None
         rows = ranker.pack(request, slate)
+        propensities: Sequence[tuple[float | None, float]] = [(None, 0.0)] * slate_size
+        if learner.options.propensities:
+            propensities = mixture.propensities(index, slate)
 
         for rank, action in enumerate(slate):
             mean = mixture.mean.item(index, action)
             greedy_mean = greedy_means.item(index, rank)
+            propensity, error = propensities[rank]
             decision = Decision(
                 id=ids[rank],
                 action=action,
                 item=str(action if names is None else names[action]),
-                propensity=None if chances is None else chances.item(index, rank),
+                propensity=propensity,
                 mean=mean,
                 std=mixture.std.item(index, action),
-                propensity_error=0.0 if errors is None else errors.item(index, rank),
+                propensity_error=error,
                 greedy=mean == greedy_mean,
                 holdout=holdouts[index],
             )

@@ -79,7 +79,7 @@ class ItemCounts:
 
     def of(self, items: ItemKeys) -> np.ndarray:
         """Return the items' rows."""
-        return self.table[self.index.find(items)]
+        return self.table.take(self.index.find(items), 0)
 
     def rows(self) -> np.ndarray:
         """Return the rows of all the items, in the order of the index."""
@@ -104,8 +104,9 @@ class ItemCounts:
             offer, *repeats = equal
             if not isinstance(offer, int):  # That is only a number of candidates.
                 numbers = self.register(offer, time, is_offer=False)
-                self.table[numbers, OFFERS] += 1 + len(repeats)
-                self.table[numbers, LAST_OFFER] = time + len(repeats)
+                # Indexing a column is several times quicker than indexing the table.
+                self.table[:, OFFERS][numbers] += 1 + len(repeats)
+                self.table[:, LAST_OFFER][numbers] = time + len(repeats)
             time += 1 + len(repeats)
 
     def take_offers(self, other: "ItemCounts") -> np.ndarray:

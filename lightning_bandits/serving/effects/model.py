@@ -54,8 +54,11 @@ class Estimate(NamedTuple):
     correction: np.ndarray
     """What is added to the ranker's output."""
     item_variance: np.ndarray
-    shared_variance: np.ndarray
-    """Terms that move all the candidates alike are left out: they are no reason to try one."""
+    shared_variance: np.ndarray | None
+    """Terms that move all the candidates alike are left out: they are no reason to try one.
+
+    It is None if there are no others.
+    """
 
 
 class Effects:
@@ -274,11 +277,14 @@ class Effects:
 
     def _explained(self, numbers: np.ndarray, context: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the part of a row (r, x) that its item's effects take on, and their variance."""
-        grams = self._grams[numbers]
-        kept, variances = self._as_of_now(self._notes[numbers], grams[:, 0, 0])
-        gains = _solve_blocks(grams * kept[:, None, None], variances, context[:, :, None])[:, :, 0]
-        explained = ((gains * kept[:, None])[:, None] @ self._sums[numbers])[:, 0]
-        return explained, np.vecdot(gains, context)
+        grams = self._grams.take(numbers, 0)
+        sums = self._sums.take(numbers, 0)
+        kept, variances = self._as_of_now(self._notes.take(numbers, 0), grams[:, 0, 0])
+        if kept is not None:
+            grams *= kept[:, None, None]
+            sums *= kept[:, None, None]
+        gains = _solve_blocks(grams, variances, context[:, :, None])[:, :, 0]
+        return (gains[:, None] @ sums)[:, 0], np.vecdot(gains, context)
 
     def _explained_alone(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return `_explained` for rows that are in no segment."""
@@ -382,16 +388,20 @@ class Effects:
         sign: float = 1.0,
     ) -> None:
         """Fill in r in the rows (0, x), and add each to its item's sums and to the system."""
+        columns = (numbers.tolist(), outputs.tolist(), rewards.tolist())
         remainders = np.empty_like(design)
-        columns = (numbers.tolist(), contexts, design, outputs.tolist(), rewards.tolist())
-        for index, (number, context, row, output, reward) in enumerate(zip(*columns, strict=True)):
+        for index, (number, output, reward) in enumerate(zip(*columns, strict=True)):
+            context = contexts[index]
+            row = design[index]
+            sums = self._sums[number]
             gain = self._gain(number, context)
-            variance = float(gain @ context)
-            unexplained = row - gain @ self._sums[number]
-            correction = -float(unexplained @ self._residual_map)
+            variance = float(gain.dot(context))
+            unexplained = row - gain.dot(sums)
+            correction = -float(unexplained.dot(self._residual_map))
             error, weight = self._linearise(output + correction, reward)
-            row[0] = correction + error / weight
-            unexplained[0] += row[0]
+            residual = correction + error / weight
+            row[0] = residual
+            unexplained[0] = unexplained.item(0) + residual
             if sign > 0:
                 self._note_error(number, error, weight * (1 + weight * variance))
             else:  # Drift may have taken some of the row's weight already.
@@ -399,9 +409,9 @@ class Effects:
 
             weighted = (weight * context)[:, None]
             self._grams[number] += weighted * context
-            self._sums[number] += weighted * row
+            sums += weighted * row
             remainders[index] = unexplained * math.sqrt(abs(weight) / (1 + weight * variance))
-        self._system += sign * (remainders.T @ remainders)
+        self._system += (sign * remainders.T).dot(remainders)
 
     def _linearise(self, score: float, reward: float) -> tuple[float, float]:
         """Return the error of the reward that a score predicts, and the weight of its row."""
@@ -461,27 +471,37 @@ class Effects:
         self._notes[numbers, _DRIFT_THEN] -= (jumps - shared).clip(0)
         self._notes[numbers[jumps > 0], _RECENT] = 0.0
 
-    def _as_of_now(self, notes: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _as_of_now(
+        self, notes: np.ndarray, weights: np.ndarray
+    ) -> tuple[np.ndarray | None, np.ndarray]:
         """Return the share of each item's sums that drift and discount leave, and its priors.
 
-        Drift scales an effect's prior precision along with its sums. So the mean stays where it
-        is, and the variance grows as in a random walk.
+        The shares are None if all the sums are whole. Drift scales an effect's prior precision
+        along with its sums. So the mean stays where it is, and the variance grows as in a random
+        walk.
         """
-        discounted = 1.0
-        if self.discount < 1:
-            discounted = (self.discount ** (self._block_start - notes[:, _REWARDS_THEN])).clip(1e-9)
-        prior = notes[:, _PRIOR_SHARE] / self._local_variances.item(0)
-        drift = np.minimum(self.drift - notes[:, _DRIFT_THEN], _LARGEST_DRIFT)
-        kept = 1 / (1 + drift * (discounted * weights + prior))
-        variances = np.tile(self._local_variances, (len(notes), 1))
-        variances[:, 0] = 1 / (kept * prior)
+        variances = self._local_variances[None].repeat(len(notes), 0)
+        own_variances = variances[:, 0]
+        own_variances /= notes[:, _PRIOR_SHARE]
+        drift = self.drift - notes[:, _DRIFT_THEN]
+        if self.discount == 1 and not np.count_nonzero(drift):
+            return None, variances
+        discounted = self._discounted(notes)
+        precisions = discounted * weights + 1 / own_variances
+        kept = 1 / (1 + np.minimum(drift, _LARGEST_DRIFT) * precisions)
+        own_variances /= kept
         return kept * discounted, variances
+
+    def _discounted(self, notes: np.ndarray) -> np.ndarray:
+        """Return the share of each item's sums that the discount alone leaves."""
+        return (self.discount ** (self._block_start - notes[:, _REWARDS_THEN])).clip(1e-9)
 
     def _revisit(self, numbers: np.ndarray) -> None:
         """Bring the items' sums up to date, and eliminate them again under the current priors."""
         notes = self._notes[numbers]
+        discounted = self._discounted(notes)
         kept, variances = self._as_of_now(notes, self._grams[numbers, 0, 0])
-        discounted = (self.discount ** (self._block_start - notes[:, _REWARDS_THEN])).clip(1e-9)
+        kept = discounted if kept is None else kept
         self._grams[numbers] *= kept[:, None, None]
         self._sums[numbers] *= kept[:, None, None]
         # The system has been discounted as a whole, and drift leaves it as it is.
@@ -542,9 +562,9 @@ class Effects:
         self._root = root[:, : np.count_nonzero(is_explored)].copy()
 
         unexplained = float(self._system[0, 0] - whitened @ whitened)
-        self.noise = 1.0
         if not self.logistic and self._weighted_count > 1 and unexplained > 0:
-            self.noise = unexplained / self._weighted_count
+            least = self.noise if self.priors.dwarf_noise() else 0.0
+            self.noise = max(unexplained / self._weighted_count, least)
         shares = np.empty(len(order))
         shares[order - 1] = np.square(inverse_root).sum(0)
         return -self._residual_map[1:], shares
@@ -552,8 +572,11 @@ class Effects:
 
 def _combine(unexplained: Any, item_variance: Any, residual_map: Any, root: Any) -> Estimate:
     """Finish an estimate, in NumPy or in torch, from what the items leave of the rows (0, x)."""
+    correction = -(unexplained @ residual_map)
+    if not root.shape[1]:
+        return Estimate(correction, item_variance, None)
     whitened = unexplained @ root
-    return Estimate(-(unexplained @ residual_map), item_variance, (whitened * whitened).sum(1))
+    return Estimate(correction, item_variance, (whitened * whitened).sum(1))
 
 
 def _solve_blocks(grams: np.ndarray, variances: np.ndarray, right: np.ndarray) -> np.ndarray:

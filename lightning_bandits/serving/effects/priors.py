@@ -27,6 +27,10 @@ _CROSS = 0.1
 _OWN_FEATURES = {CONSTANT: 0.25, OUTPUT: 0.05, AGE: 0.05, HEAD: 0.25}
 _GUESS_WEIGHT = 2  # how many effects a guess counts for
 
+# Where rewards are exact, the noise would fall to 0 and these variances would diverge.
+_DWARFS_NOISE = 1e4
+_LARGEST = 1e6
+
 # These are not estimated.
 _POSITION = 1.0
 # With much less, the items' effects would take on a large bias, which new items then lack.
@@ -62,6 +66,10 @@ class Priors:
         for family, (guess, members) in self._families.items():
             strengths[members] = self._shared.get(family, guess)
         return strengths * _inverse_scales(terms), self._is_explored
+
+    def dwarf_noise(self) -> bool:
+        """Return whether some family's effects are so large that the noise is next to nothing."""
+        return max([0.0, *self._local.values(), *self._shared.values()]) > _DWARFS_NOISE
 
     def estimate_local(self, terms: Terms, evidence: np.ndarray) -> None:
         """Take a step, given each effect's two sums of MacKay's rule over all the items."""
@@ -117,6 +125,5 @@ def _inverse_scales(terms: Terms) -> np.ndarray:
 
 
 def _mackay(squares: float, determined: float, guess: float) -> float:
-    return float(max(squares, 0) + _GUESS_WEIGHT * guess) / float(
-        max(determined, 0) + _GUESS_WEIGHT
-    )
+    variance = (max(squares, 0) + _GUESS_WEIGHT * guess) / (max(determined, 0) + _GUESS_WEIGHT)
+    return min(float(variance), _LARGEST)

@@ -55,7 +55,7 @@ class Rows:
     features: Sequence[Record] | None = None
     contexts: Sequence[Record | None] | None = None
     positions: np.ndarray | None = None
-    """Positions in slates, counted from 1, or 0 outside a slate."""
+    """Positions in slates, counted from 1, or 0 outside a slate. None means that all are 0."""
 
     def __getitem__(self, part: slice) -> "Rows":
         return Rows(
@@ -97,11 +97,12 @@ class Columns:
 
     def note_reach(self, values: np.ndarray) -> None:
         """Keep track of the families' sizes, given (K, columns) values."""
-        if len(self._membership) < len(self):
+        if len(self.places) == 1:
+            return
+        if len(self._membership) < len(self.places):
             self._membership = np.equal.outer(self.family_of, range(len(self.reach))) * 1.0
-        if len(self) > 1:
-            lengths = np.square(values) @ self._membership
-            self.reach = np.maximum(self.reach, lengths.max(0)).tolist()
+        for lengths in (np.square(values) @ self._membership).tolist():
+            self.reach = list(map(max, self.reach, lengths))
 
     def inverse_scales(self) -> np.ndarray:
         """Return, for each column, one over its family's typical squared length, or else 0."""
@@ -146,22 +147,19 @@ class Terms:
             self._admit_vectors(rows)
         context_cells: list[tuple[int, int, float]] = []
         feature_cells: list[tuple[int, int, float]] = []
-        is_in_slates = rows.positions is not None and np.count_nonzero(rows.positions)
-        if rows.features is not None or rows.contexts is not None or is_in_slates:
+        if rows.features is not None or rows.contexts is not None or rows.positions is not None:
             self._find_cells(rows, learning, context_cells, feature_cells)
 
         context = _from_cells(context_cells, count, len(self.context))
         features = _from_cells(feature_cells, count, len(self.features))
-        for key, values in rows.vectors.items():
-            columns = self.columns_of(key, values.shape[1])
-            if columns is not None:
-                features[:, columns] = values - self.centres[columns]
+        keys, places, centres = self._layout_of(rows.vectors)
+        if keys:
+            features[:, places] = np.concatenate([rows.vectors[key] for key in keys], 1) - centres
         return context, features
 
     def columns_of(self, key: str, width: int) -> slice | None:
         """Return the columns of f that hold a vector, unless it is new or has changed its width."""
-        start = self.features.places.get((key, 0))
-        return None if start is None or self.widths[key] != width else slice(start, start + width)
+        return self._vector_columns.get((key, width))
 
     def shared(self, context: np.ndarray, features: np.ndarray) -> np.ndarray:
         """Return the (K, terms) values of the shared terms."""
@@ -201,6 +199,18 @@ class Terms:
         self._first_item = dict(state["first_item"])
         self._rows_seen = state["rows_seen"]
         self._index_pairs()
+
+    def _layout_of(self, vectors: dict[str, np.ndarray]) -> tuple[list[str], Any, np.ndarray]:
+        """Return the keys of the vectors that have columns, those columns, and their centres."""
+        widths = tuple([(key, values.shape[1]) for key, values in vectors.items()])
+        if widths not in self._layouts:
+            known = [vector for vector in widths if vector in self._vector_columns]
+            every = np.arange(len(self.features))
+            places: Any = [at for vector in known for at in every[self._vector_columns[vector]]]
+            if places and places == list(range(places[0], places[-1] + 1)):
+                places = slice(places[0], places[-1] + 1)  # That is quicker to write to.
+            self._layouts[widths] = ([key for key, _ in known], places, self.centres[places])
+        return self._layouts[widths]
 
     def _find_cells(
         self,
@@ -295,6 +305,12 @@ class Terms:
         names = self.features.places
         self.widths = Counter(key for key, part in names if isinstance(part, int))
         """How many numbers each key of the features has."""
+        self._vector_columns = {
+            (key, width): slice(names[key, 0], names[key, 0] + width)
+            for key, width in self.widths.items()
+            if (key, 0) in names
+        }
+        self._layouts: dict[Any, tuple[list[str], Any, np.ndarray]] = {}
         is_users = np.array([_is_users(key) for key, _ in names])
         is_plain = is_users[self.feature_places] & (self.context_places == 0)
         self.is_plain_feature = np.append(False, is_plain)

@@ -127,7 +127,9 @@ class EffectsLearner(BaseLearner):
                 values = compress(by_name(inputs)[name].cpu().float(), torch).double()
                 vectors[name or ""] = values if values.dim() == 2 else values[:, None]
             estimate = estimate_of(numbers, vectors)
-            mean, variance = self._mean_and_variance(outputs[:, 0], estimate, rows, torch)
+            mean, variance = self._mean_and_variance(
+                outputs[:, 0], estimate, rows, vectors[AGE], torch
+            )
             dtype = torch.promote_types(scores.dtype, torch.float32)
             return mean.to(dtype), variance.sqrt().to(dtype)
 
@@ -148,9 +150,10 @@ class EffectsLearner(BaseLearner):
     def _scores(self, requests: list[Request]) -> Scores:
         rows = self.ranker.rows(requests)
         item_counts = self.counts.of(rows.items)
-        rows.vectors[AGE] = _ages(item_counts, self.history.total)
+        ages = _ages(item_counts, self.history.total)
+        rows.vectors[AGE] = ages
         estimate = self.effects.estimate(rows)
-        mean, variance = self._mean_and_variance(rows.outputs, estimate, item_counts, np)
+        mean, variance = self._mean_and_variance(rows.outputs, estimate, item_counts, ages, np)
         own_variance = self.ranker.own_variance(requests)
         if own_variance is not None and self.options.nu is None:
             # A policy's own doubt about an item fades as the item's rewards come in.
@@ -159,7 +162,7 @@ class EffectsLearner(BaseLearner):
         return Scores(mean, np.sqrt(variance), ranking)
 
     def _mean_and_variance(
-        self, outputs: Any, estimate: Estimate, item_counts: Any, xp: Any
+        self, outputs: Any, estimate: Estimate, item_counts: Any, ages: Any, xp: Any
     ) -> tuple[Any, Any]:
         """Return what scores are drawn with. `xp` is NumPy, or torch for an export.
 
@@ -173,12 +176,14 @@ class EffectsLearner(BaseLearner):
         if self._has_carried:
             mean, own = self._with_carried(mean, own, item_counts, xp)
         if self.options.nu is not None:
-            return mean, self.options.nu * self.effects.noise * (own + shared)
+            variance = own if shared is None else own + shared
+            return mean, self.options.nu * self.effects.noise * variance
         information = _curvature(mean, xp) if self._logistic else 1.0
-        age = _ages(item_counts, self.history.total)[:, 0] + _FIRST_AGE
-        offers = (item_counts[:, counts.OFFERS] + _FIRST_OFFERS) * (1 + _HORIZON / age)
+        growth = 1 + _HORIZON / (ages[:, 0] + _FIRST_AGE)
+        offers = (item_counts[:, counts.OFFERS] + _FIRST_OFFERS) * growth
         variance = own * _worth(offers * information * own, xp)
-        variance += shared * _worth((self.history.total + _HORIZON) * information * shared, xp)
+        if shared is not None:
+            variance += shared * _worth((self.history.total + _HORIZON) * information * shared, xp)
         return mean, _EXPLORATION * self.effects.noise * variance
 
     def _with_carried(self, mean: Any, variance: Any, item_counts: Any, xp: Any) -> tuple[Any, Any]:
@@ -252,13 +257,19 @@ class EffectsLearner(BaseLearner):
             self._carry(numbers, 1, rewards)
             return
 
-        times = time + np.arange(len(numbers))
-        rows.vectors[AGE] = _ages(table[numbers], times)
+        first_offers = [table.item(number, counts.FIRST_OFFER) for number in numbers.tolist()]
+        ages = [[time + later - first] for later, first in enumerate(first_offers)]
+        rows.vectors[AGE] = np.array(ages)
         is_sane = self._screen(rows, rewards)
-        for part in _true_runs(is_sane):
-            run = rows if part == slice(0, len(numbers)) else rows[part]
-            self.effects.learn(run, rewards[part])
-            self._note_outputs(numbers[part], run.outputs)
+        if all(is_sane):
+            self._learn_rows(numbers, rows, rewards)
+        else:
+            for part in _true_runs(is_sane):
+                self._learn_rows(numbers[part], rows[part], rewards[part])
+
+    def _learn_rows(self, numbers: np.ndarray, rows: Rows, rewards: np.ndarray) -> None:
+        self.effects.learn(rows, rewards)
+        self._note_outputs(numbers, rows.outputs)
 
     def _screen(self, rows: Rows, rewards: np.ndarray) -> list[bool]:
         """Return which rows to learn from, and keep track of the largest reward."""
@@ -459,12 +470,12 @@ def _ages(item_counts: Any, time: Any) -> Any:
 
 def _worth(shrinkage: Any, xp: Any) -> Any:
     """Return about the logarithm of how far a variance could shrink, or 0 if that is not far."""
-    return xp.log1p((shrinkage / _WORTH_LEARNING) ** 2) / 2
+    return xp.log1p(xp.square(shrinkage / _WORTH_LEARNING)) / 2
 
 
 def _curvature(logits: Any, xp: Any) -> Any:
     """Return p (1 - p), which is the information in one reward."""
-    return (1 - xp.tanh(logits / 2) ** 2) / 4
+    return 0.25 - 0.25 * xp.square(xp.tanh(logits / 2))
 
 
 def _true_runs(flags: list[bool]) -> Iterator[slice]:

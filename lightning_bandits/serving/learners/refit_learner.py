@@ -28,7 +28,6 @@ from lightning_bandits.serving.observations import (
     BATCH_ROWS,
     Observation,
     ReplayBuffer,
-    positions_of,
 )
 from lightning_bandits.serving.options import Options
 from lightning_bandits.serving.rankers.model import ModelRanker, copy_model, join_inputs
@@ -197,7 +196,8 @@ class RefitLearner(BaseLearner):
             outputs[indices] = as_array(scores)
         kept = np.flatnonzero(~np.isnan(outputs))
         same_item = [0] * len(kept)
-        rows = Rows(same_item, outputs[kept], positions=positions_of(in_slates)[kept])
+        positions = np.array([in_slates[at].position for at in kept], int)
+        rows = Rows(same_item, outputs[kept], positions=positions)
         self._position_model.learn(rows, self.limited(in_slates)[kept])
 
     def _refit(self, optimizer: AnchoredAdam) -> None:
@@ -222,7 +222,7 @@ class RefitLearner(BaseLearner):
         """Return the gradient of the mean loss for each trainable weight, or None if unused."""
         loss = LOSSES[self.options.loss]
         rewards = self.limited(minibatch)
-        offsets = self.position_effects(positions_of(minibatch))
+        offsets = self.position_effects(np.array([row.position for row in minibatch]))
         terms = []
         for indices, scores in self._scorable(minibatch):
             output = scores.to(torch.promote_types(scores.dtype, torch.float32))

@@ -170,11 +170,11 @@ class DictRanker(Ranker):
     ) -> Rows:
         if self._segments:
             contexts = self._with_segments(features, contexts)
-        columns = np.array([outputs, is_scored]).T
+        scores = np.array(outputs, float)
         return Rows(
             items,
-            columns[:, 0],
-            {OUTPUT: columns[:, :1], UNSCORED: columns[:, 1:]},
+            scores,
+            {OUTPUT: scores[:, None], UNSCORED: np.array(is_scored, float)[:, None]},
             features if any(features) else None,
             contexts if any(contexts) else None,
         )

@@ -160,6 +160,10 @@ class Transaction(ABC):
     def add_rows(self, digest: str | None, observations: list[Observation]) -> bool:
         """Add an entry of rows, unless that digest is known. Return whether it was added."""
 
+    def may_have_waiting(self) -> bool:
+        """Return False if it takes no work to know that no decision is waiting."""
+        return True
+
     def needs_closing(self, opened_by: float) -> bool:
         """Return whether there is work in closing the windows that opened by that time."""
         return bool(self.silent(opened_by))

@@ -142,6 +142,9 @@ class MemoryStore(Store, Transaction):
         self._entries.append((self.state.next_number(), list(observations)))
         return True
 
+    def may_have_waiting(self) -> bool:
+        return bool(self._waiting)
+
     def needs_closing(self, opened_by: float) -> bool:
         return any(decision.opened <= opened_by for _, decision in islice(self._open.values(), 1))
 

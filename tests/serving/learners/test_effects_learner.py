@@ -150,3 +150,20 @@ def test_a_model_with_a_new_input_starts_from_the_items_plain_rates(any_agent):
     agent.swap(WithPrice())
     priced = catalogue(12) | {"price": torch.zeros(12).double()}
     assert agent.observe(waiting.id, 0) and agent.select(priced, explore=False).item == "3"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_rewards_without_noise_are_learned_and_a_later_item_is_still_tried(seed):
+    agent = PlugTS(loss="squared", seed=seed)
+    worth = {"a": 0.0, "b": 1.0, "c": 0.0, "late": 2.0}
+
+    def serve(names, batches):
+        offer = [{"id": name} for name in names]
+        for _ in range(batches):
+            made = agent.select_batch([offer] * 20, contexts=[{"age": 70}] * 20)
+            agent.observe_batch([one.id for one in made], [worth[one.item] for one in made])
+        return [one.item for one in made]
+
+    assert serve("abc", 60).count("b") >= 18
+    assert serve(worth, 3).count("late") >= 18
+    assert all(1e-5 < item["deviation"] < 0.1 for item in agent.item_stats().values())
