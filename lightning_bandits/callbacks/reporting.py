@@ -16,7 +16,7 @@ from lightning_bandits.datamodules.base import Batch
 from lightning_bandits.errors import BanditError
 from lightning_bandits.lightning_internals import callbacks_of, steps_between_saves
 
-_BATCHES_PER_GREEDY_CHECK = 10
+_BATCHES_PER_GREEDY_CHECK = 25  # A check takes about as long as a whole round.
 _ROUNDS_PER_GREEDY_CHECK = 256
 
 
