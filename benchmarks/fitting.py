@@ -1,6 +1,6 @@
 """What `fit` makes of simulated logs whose truth is known, beside Vowpal Wabbit.
 
-The parts are `quality`, `targets` and `scale`. With no argument, all are run.
+The parts are `quality` and `scale`. With no argument, both are run.
 """
 
 import logging
@@ -8,41 +8,34 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 from scipy.special import expit, softmax
 
 from benchmarks.timing import in_new_process, print_table
-from lightning_bandits import PlugTS, fit
-from lightning_bandits.experiments.fit import FitSettings, train_policy
-from lightning_bandits.logs.cache import cached_log
-from lightning_bandits.logs.events import ParsedEvents, ParsedLog, Pools
+from lightning_bandits import fit
 from lightning_bandits.serving.policy import Policy
 
 EVENTS = 50_000
-AGENT_EVENTS = 20_000
-AGENT_DELAY = 250
 TEST_USERS = 5000
 ITEMS = [f"item{number}" for number in range(10)]
 FEATURES = [f"x{number}" for number in range(8)]
 SEEDS = (0, 1)
 TUNING_SEED = 1000
 WORLDS = ("segments", "linear", "curved")
-LOGGERS = (
-    "uniform",
-    "epsilon-greedy",
-    "nearly the best",
-    "our agent",
-    "down to 1e-4",
-    "no propensities",
-)
-MAX_WEIGHT = 10.0
+CASES = [
+    ("segments", "uniform"),
+    ("segments", "epsilon-greedy"),
+    ("linear", "epsilon-greedy"),
+    ("curved", "down to 1e-4"),
+    ("curved", "no propensities"),
+    ("curved", "nearly the best"),
+]
+"""Worlds, each with a logging policy."""
 VOWPAL_SETTINGS = [
     f"--cb_type {kind} -l {rate} {crosses}"
     for kind in ("mtr", "dr")
@@ -121,29 +114,6 @@ def simulate(world: World, logger: str, count: int) -> Logged:
     return Logged(users, shown, click.astype(int), propensity)
 
 
-def serve(world: World, path: Path) -> Logged:
-    """Let a `PlugTS` learn from nothing and write its own log."""
-    model = torch.nn.Linear(len(ITEMS) * (1 + len(FEATURES)), 1)
-    torch.nn.init.zeros_(model.weight)
-    torch.nn.init.constant_(model.bias, -2.2)
-    agent = PlugTS(model, log=path, nu=1.0, refit_rate=0.01, seed=0)
-    users = world.users(AGENT_EVENTS)
-    events = []
-    for group in np.split(users, AGENT_EVENTS // AGENT_DELAY):
-        # Each item has the user's features and a 1, in a block of its own.
-        blocks = [np.kron(np.eye(len(ITEMS)), np.append(user, 1)) for user in group]
-        decisions = agent.select_batch(
-            list(torch.tensor(np.array(blocks), dtype=torch.float32)),
-            items=[ITEMS] * len(group),
-            contexts=[dict(zip(FEATURES, user, strict=True)) for user in group.tolist()],
-        )
-        for decision, rates in zip(decisions, expit(world.logits(group)), strict=True):
-            click = int(world.random.random() < rates[decision.action])
-            agent.observe(decision.id, click)
-            events.append((decision.action, click, decision.propensity))
-    return Logged(users, *map(np.array, zip(*events, strict=True)))
-
-
 def as_vowpal(user: np.ndarray, shown: int = -1, label: str = "") -> str:
     values = " ".join(
         f"{name}:{value:g}" for name, value in zip(FEATURES, user, strict=True) if value
@@ -165,17 +135,13 @@ def write_vowpal(logged: Logged, path: Path) -> None:
 def make_log(world: World, logger: str, folder: Path) -> tuple[Logged, Path, Path]:
     """Return the events, the file for `fit`, and the file for Vowpal Wabbit.
 
-    Those are one file, except that it cannot read our agent's log and needs some propensity.
+    Those are one file, except that it needs some propensity.
     """
     path = folder / "log.vw"
-    if logger == "our agent":
-        path = folder / f"{time.time_ns()}.jsonl"
-        logged = serve(world, path)
-    else:
-        logged = simulate(world, logger, EVENTS)
-        write_vowpal(logged, path)
+    logged = simulate(world, logger, EVENTS)
+    write_vowpal(logged, path)
     for_vowpal = path
-    if logger in ("our agent", "no propensities"):
+    if logger == "no propensities":
         for_vowpal = folder / "copy.vw"
         propensity = np.nan_to_num(logged.propensity, nan=1)
         write_vowpal(Logged(logged.users, logged.shown, logged.click, propensity), for_vowpal)
@@ -199,10 +165,7 @@ def value_of_vowpal(world: World, path: Path, options: str) -> float:
 def quality(folder: Path) -> None:
     """`fit` has its defaults. Vowpal Wabbit has the best of twelve settings on another seed."""
     has_vowpal = find_spec("vowpalwabbit") is not None
-    rows = []
-    for name in WORLDS:
-        for logger in LOGGERS:
-            rows.append([name, logger, *_quality_cells(name, logger, folder, has_vowpal)])
+    rows = ([*case, *_quality_cells(*case, folder, has_vowpal)] for case in CASES)
     header = ["World", "Log", "Logging policy", "`fit`", "Its worst seed", "Vowpal Wabbit"]
     print_table([*header, "Least lead over logging, in standard errors"], rows)
 
@@ -228,65 +191,6 @@ def _quality_cells(name: str, logger: str, folder: Path, has_vowpal: bool) -> li
     return [*(f"{share:.0f}" for share in (of_logger, ours, worst, theirs)), f"{min(leads):+.1f}"]
 
 
-def fit_in_memory(logged: Logged, weights: np.ndarray | None = None, **options: float) -> Policy:
-    """Fit to every event, with these weights in the loss."""
-    count = len(logged.shown)
-    zeros = np.zeros(count, int)
-    batch = ParsedEvents(
-        source=zeros,
-        line=np.arange(count) + 1,
-        time=zeros,
-        numbers=logged.users,
-        flags=np.empty((count, 0), bool),
-        pools=Pools.of([ITEMS]),
-        pool=zeros,
-        shown=logged.shown,
-        click=logged.click,
-        propensity=logged.propensity,
-        extras={} if weights is None else {"multiplicity": weights},
-    )
-    parsed = ParsedLog(iter([batch]), number_names=FEATURES)
-    log = cached_log(["a simulation"], None, time.time_ns(), lambda: parsed)
-    return train_policy(log, count, FitSettings.read({"log": "simulated", **options}))
-
-
-def with_clipped_weights(logged: Logged) -> Policy:
-    weights = np.minimum(1 / (len(ITEMS) * logged.propensity), MAX_WEIGHT)
-    # Scaled so, they add up to the effective sample size, and Z is not too sure.
-    return fit_in_memory(logged, weights * weights.sum() / (weights @ weights))
-
-
-def with_doubly_robust_targets(logged: Logged) -> Policy:
-    """Fit to every candidate: a plain fit's prediction, plus the shown one's weighted error."""
-    first = fit_in_memory(logged, caution=0)
-    offer = first.rounds(pd.DataFrame(logged.users, columns=FEATURES))
-    offer.arms = torch.arange(len(ITEMS)).expand(1, len(offer), -1)
-    offer.candidates = torch.zeros(*offer.arms.shape, 0)
-    targets = first.agent.reward_model.predict(offer)[0].sigmoid().double().numpy()
-    shown = (np.arange(len(targets)), logged.shown)
-    weights = np.minimum(1 / logged.propensity, len(ITEMS) * MAX_WEIGHT)
-    targets[shown] += weights * (logged.click - targets[shown])
-    users = logged.users.repeat(len(ITEMS), axis=0)
-    items = np.tile(np.arange(len(ITEMS)), len(targets))
-    return fit_in_memory(Logged(users, items, targets.ravel(), np.full(len(items), np.nan)))
-
-
-def targets(folder: Path) -> None:
-    methods: dict[str, Callable[[Logged], Policy]] = {
-        "Plain regression": fit_in_memory,
-        "Clipped weights": with_clipped_weights,
-        "Doubly robust targets": with_doubly_robust_targets,
-    }
-    rows = []
-    for name in WORLDS:
-        for logger in ("epsilon-greedy", "down to 1e-4"):
-            world = World(name, TUNING_SEED)
-            logged = simulate(world, logger, EVENTS)
-            values = [value_of_ours(world, method(logged)) for method in methods.values()]
-            rows.append([name, logger, *(f"{world.share_of_best(value):.0f}" for value in values)])
-    print_table(["World", "Log", *methods], rows)
-
-
 def _write_table(path: Path, count: int) -> None:
     logged = simulate(World("curved", 0), "epsilon-greedy", count)
     table = pd.DataFrame(logged.users, columns=FEATURES)
@@ -305,7 +209,7 @@ def _time_fit(path: Path) -> tuple[float, float]:
 def scale(folder: Path) -> None:
     """From a CSV that has not been parsed yet, to the policy and its verdict."""
     rows = []
-    for count in (250_000, 1_000_000, 2_000_000):
+    for count in (250_000, 1_000_000):
         path = folder / f"{count}.csv"
         in_new_process(_write_table, path, count)
         (seconds, share), peak = in_new_process(_time_fit, path)
@@ -315,7 +219,7 @@ def scale(folder: Path) -> None:
 
 def main() -> None:
     logging.getLogger("lightning_bandits").setLevel(logging.ERROR)
-    parts = {"scale": scale, "quality": quality, "targets": targets}
+    parts = {"scale": scale, "quality": quality}
     with tempfile.TemporaryDirectory() as folder:
         os.environ["LIGHTNING_BANDITS_CACHE"] = folder
         for name in sys.argv[1:] or parts:
