@@ -3,8 +3,8 @@
     pip install --no-deps calvera==1.0.2 lightning  # it names torchvision, but does not use it
     python -m benchmarks.calvera DIR/statlog.csv.gz [ROUNDS]
 
-Calvera gets the best of 36 settings on the tuning seed, as Vowpal Wabbit gets the best of 32 in the
-bake-off. They are tried with few refits, and the best four again on Calvera's own schedule.
+Calvera gets the best of 27 settings on the tuning seed, as Vowpal Wabbit gets the best of 32 in the
+bake-off. They are tried with few refits, and the best three again on Calvera's own schedule.
 PlugTS is not tuned. Both meet the same encoded rows in the same order, one seed at a time.
 """
 
@@ -30,7 +30,7 @@ from lightning_bandits.results import mean_and_stderr
 
 TUNING_SEED = 1000
 WIDTH = 100
-FINALISTS = 4
+FINALISTS = 3
 QUICK = 16
 DEFAULT = 1024
 """Calvera refits after each of so many first rounds, and then after every 64th."""
@@ -45,7 +45,7 @@ class Setting(NamedTuple):
 
 SETTINGS = [
     Setting(*values, initial_train_steps=QUICK)
-    for values in product((0.01, 1, 100), (1e-6, 1e-5, 1e-4), (1e-3, 3e-3, 1e-2, 3e-2))
+    for values in product((1e-4, 0.01, 1), (1e-5, 1e-4, 1e-3), (1e-3, 3e-3, 1e-2))
 ]
 
 

@@ -31,7 +31,7 @@ from lightning_bandits.serving.offline import WrappedPolicy
 
 SEEDS = range(16)  # The defaults were chosen on seeds from 100.
 # In half of these worlds the best item is a known one, and a few seeds hold most of the gain.
-ARRIVALS_SEEDS = range(64)
+ARRIVALS_SEEDS = range(32)
 
 Clicks = Callable[[np.ndarray], np.ndarray]
 Player = Callable[[Batch, Clicks], np.ndarray]
@@ -266,25 +266,45 @@ def headline_rates(tests: list[pd.DataFrame], **options: Any) -> np.ndarray:
     return np.array(earned)
 
 
+def beta_headline_rate(test: pd.DataFrame, random: np.random.Generator) -> float:
+    """Return the true click rate that Thompson sampling from Beta(1, 19) gets in one test."""
+    rates = (test.clicks / test.impressions).to_numpy()
+    showings = np.zeros(len(rates), int)
+    clicks = np.zeros(len(rates), int)
+    for done in range(0, test.impressions.sum(), 500):
+        shape = (min(500, test.impressions.sum() - done), len(rates))
+        actions = random.beta(1 + clicks, 19 + showings - clicks, shape).argmax(1)
+        shown = np.bincount(actions, minlength=len(rates))
+        showings += shown
+        clicks += random.binomial(shown, rates)
+    return float(showings @ rates / showings.sum())
+
+
 def print_headlines(count: int = 300) -> None:
     frame = pd.read_csv(Path(os.environ["DATA_DIR"]) / "text/upworthy.csv.gz")
     tests = [test for _, test in frame.groupby("test", sort=False)]
     tests = [tests[at] for at in np.sort(np.random.default_rng(0).choice(len(tests), count, False))]
     sizes = np.array([test.impressions.sum() for test in tests])
+    random = np.random.default_rng(0)
     even = sizes * [(test.clicks / test.impressions).mean() for test in tests]
+    oracle = sizes * [(test.clicks / test.impressions).max() for test in tests]
+    beta = sizes * [beta_headline_rate(test, random) for test in tests]
     ours = sizes * headline_rates(tests)
     greedy = sizes * headline_rates(tests, nu=0)
 
-    def gain(over: np.ndarray) -> str:
-        ratio = ours.sum() / over.sum()
-        error = (ours - ratio * over).std(ddof=1) / math.sqrt(count) / over.mean()
+    def gain(clicks: np.ndarray, over: np.ndarray) -> str:
+        ratio = clicks.sum() / over.sum()
+        error = (clicks - ratio * over).std(ddof=1) / math.sqrt(count) / over.mean()
         return f"{100 * (ratio - 1):.1f} ± {100 * error:.1f}"
 
     title = f"{count} Upworthy tests, {sizes.sum():,} impressions"
-    print_table(
-        [title, "More clicks, %"],
-        [["Than an even split", gain(even)], ["Than greedy play", gain(greedy)]],
-    )
+    rows = [
+        ["PlugTS, than an even split", gain(ours, even)],
+        ["PlugTS, than greedy play", gain(ours, greedy)],
+        ["A Beta layer, than an even split", gain(beta, even)],
+        ["The oracle, than an even split", gain(oracle, even)],
+    ]
+    print_table([title, "More clicks, %"], rows)
 
 
 def lift_ever_misses(seed: int) -> bool:
@@ -374,7 +394,7 @@ def print_coverage() -> None:
 
 PARTS: dict[str, Callable[[], None]] = {
     "worlds": partial(print_worlds, list(WORLDS)),
-    "squared": partial(print_worlds, ["Lone hit", "Hit"], "squared"),
+    "squared": partial(print_worlds, ["Lone hit"], "squared"),
     "films": print_films,
     "topics": print_topics,
     "headlines": print_headlines,
