@@ -29,7 +29,8 @@ from lightning_bandits.evaluation.estimators import evaluate
 from lightning_bandits.logs.open import open_log
 from lightning_bandits.serving.offline import WrappedPolicy
 
-SEEDS = range(16)  # The defaults were chosen on seeds from 100.
+SEEDS = range(8)  # The defaults were chosen on seeds from 100.
+WORLD_SEEDS = range(16)
 # In half of these worlds the best item is a known one, and a few seeds hold most of the gain.
 ARRIVALS_SEEDS = range(32)
 
@@ -128,7 +129,7 @@ def print_worlds(names: list[str], loss: str = "logistic") -> None:
     progress: dict[str, list[float]] = {player: [] for player in players}
 
     def row(name: str) -> list[str]:
-        seeds = ARRIVALS_SEEDS if name == "Arrivals" else SEEDS
+        seeds = ARRIVALS_SEEDS if name == "Arrivals" else WORLD_SEEDS
 
         def rates(player: Callable[[World, int], Player]) -> np.ndarray:
             return 100 * np.array([click_rate(name, player, seed) for seed in seeds])

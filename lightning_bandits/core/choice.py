@@ -17,7 +17,7 @@ REACH = 5.6
 
 _VALUES_AT_ONCE = 2**16
 _FEW_CANDIDATES = 32
-_CELLS = 2**13
+_CELLS = 2**16
 
 
 def draw(mean: Tensor, std: Tensor, noise: Tensor) -> Tensor:
@@ -115,9 +115,11 @@ def winning_chances(mean: np.ndarray, std: np.ndarray) -> np.ndarray:
 def _integrate(lower: np.ndarray, span: np.ndarray) -> np.ndarray:
     """Return the chances of (N, K) scores, given where their ranges start and how long they are."""
     upper = lower + span
-    narrowest = span.min(1, keepdims=True, where=upper > 0, initial=math.inf)
+    can_win = upper > 0
+    narrowest = span.min(1, keepdims=True, where=can_win, initial=math.inf)
     # The best of many scores varies less than any one of them, so it needs a finer grid.
-    points_per_e_fold = round(9 + 3.3 * math.log(lower.shape[1]))
+    contenders = np.count_nonzero(can_win if len(lower) == 1 else can_win.any(0))
+    points_per_e_fold = round(9 + 3.3 * math.log(contenders))
     e_folds = math.asinh(2 * (upper / narrowest).max())
     grid, weights = _grid(points_per_e_fold, math.ceil(points_per_e_fold * e_folds))
     cells_per_unit = _CELLS / span
@@ -145,10 +147,10 @@ def _tabulate_normal() -> tuple[np.ndarray, np.ndarray]:
     """Return the distribution function over a score's range, and the density divided by it.
 
     One more cell stands for all that lies above. Looking these up is several times quicker than
-    computing them, and is off by less than a thousandth of a deviation.
+    computing them, and is off by less than 0.0001 of a deviation.
     """
     middles = (np.arange(_CELLS) + 0.5) / _CELLS * (2 * REACH) - REACH
-    cdf = np.array([math.erfc(-middle / math.sqrt(2)) / 2 for middle in middles.tolist()])
+    cdf = np.fromiter(map(math.erfc, -middles / math.sqrt(2)), float) / 2
     density = np.exp(-(middles**2) / 2) / math.sqrt(2 * math.pi)
     return np.append(cdf, 1.0), np.append(density / cdf, 0.0)
 

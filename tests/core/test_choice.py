@@ -43,6 +43,15 @@ def test_matches_quadrature_however_much_the_deviations_differ(candidates):
     assert wins(mean, std) == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.parametrize("count", [2, 3, 5, 20])
+def test_ordinary_scores_are_integrated_far_more_finely(count):
+    random = np.random.default_rng(count)
+    for _ in range(5):
+        mean, std = random.normal(0, 0.5, count), random.lognormal(-1, 0.5, count)
+        expected = [by_quadrature(mean, std, k) for k in range(count)]
+        assert wins(mean, std) == pytest.approx(expected, abs=3e-5)
+
+
 @pytest.mark.parametrize("wide", [1.0, 1000.0])
 @pytest.mark.parametrize("count", [500, 10_000])
 def test_one_candidate_against_a_crowd_whose_best_score_is_nearly_certain(count, wide):
