@@ -35,6 +35,9 @@ _NOTES = 11
 _SMALLEST_WEIGHT = 1e-6
 # A great surprise has almost no curvature, and Newton's step from it would diverge.
 _LONGEST_LOGIT_STEP = 20.0
+# A slope that was learned from nearly equal values can put another item's logit in the hundreds.
+# A row that was linearised there would stay in the sums, and ruin every later score.
+_LARGEST_LOGIT = 15.0
 _LONGEST_BLOCK = 64
 _VALUES_AT_ONCE = 2**13
 
@@ -398,6 +401,9 @@ class Effects:
             variance = float(gain.dot(context))
             unexplained = row - gain.dot(sums)
             correction = -float(unexplained.dot(self._residual_map))
+            if self.logistic:
+                limit = max(_LARGEST_LOGIT, abs(output))
+                correction = min(max(correction, -limit - output), limit - output)
             error, weight = self._linearise(output + correction, reward)
             residual = correction + error / weight
             row[0] = residual

@@ -167,3 +167,25 @@ def test_rewards_without_noise_are_learned_and_a_later_item_is_still_tried(seed)
     assert serve("abc", 60).count("b") >= 18
     assert serve(worth, 3).count("late") >= 18
     assert all(1e-5 < item["deviation"] < 0.1 for item in agent.item_stats().values())
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("key", ["score", "price"])
+def test_a_slope_that_was_learned_from_nearly_equal_values_does_no_lasting_harm(key, seed):
+    rates = {"a": 0.3, "b": 0.3, "c": 0.01, "d": 0.01}
+    values = {"a": 0.3, "b": 0.30001, "c": 0.01, "d": 0.6}
+    agent = PlugTS(seed=seed)
+    random = np.random.default_rng(seed)
+
+    def serve(names, batches):
+        offer = [{"id": name, key: values[name]} for name in names]
+        for _ in range(batches):
+            made = agent.select_batch([offer] * 50)
+            shown = np.array([rates[one.item] for one in made])
+            agent.observe_batch([one.id for one in made], random.random(50) < shown)
+        return shown.mean()
+
+    serve("ab", 2)
+    assert serve("abcd", 20) > 0.27
+    mean, _ = agent.posterior([{"id": name, key: values[name]} for name in "ab"])
+    assert mean.max().sigmoid().item() == pytest.approx(0.3, abs=0.07)
