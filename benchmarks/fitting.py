@@ -1,13 +1,8 @@
-"""What `fit` makes of simulated logs whose truth is known, beside Vowpal Wabbit.
-
-The parts are `quality` and `scale`. With no argument, both are run.
-"""
+"""What `fit` makes of simulated logs whose truth is known, beside Vowpal Wabbit."""
 
 import logging
 import os
-import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, softmax
 
-from benchmarks.timing import in_new_process, print_table
+from benchmarks.timing import print_table
 from lightning_bandits import fit
 from lightning_bandits.serving.policy import Policy
 
@@ -33,7 +28,6 @@ CASES = [
     ("linear", "epsilon-greedy"),
     ("curved", "down to 1e-4"),
     ("curved", "no propensities"),
-    ("curved", "nearly the best"),
 ]
 """Worlds, each with a logging policy."""
 VOWPAL_SETTINGS = [
@@ -102,8 +96,6 @@ def simulate(world: World, logger: str, count: int) -> Logged:
         chances = np.full(logits.shape, 1 / len(ITEMS))
     elif logger == "epsilon-greedy":
         chances = 0.9 * np.eye(len(ITEMS))[old_model.argmax(axis=1)] + 0.1 / len(ITEMS)
-    elif logger == "nearly the best":
-        chances = 0.95 * np.eye(len(ITEMS))[logits.argmax(axis=1)] + 0.05 / len(ITEMS)
     else:
         sharpness = 2.5 if logger == "down to 1e-4" else 1.5
         chances = (1 - 1e-4 * len(ITEMS)) * softmax(sharpness * old_model, axis=1) + 1e-4
@@ -191,39 +183,11 @@ def _quality_cells(name: str, logger: str, folder: Path, has_vowpal: bool) -> li
     return [*(f"{share:.0f}" for share in (of_logger, ours, worst, theirs)), f"{min(leads):+.1f}"]
 
 
-def _write_table(path: Path, count: int) -> None:
-    logged = simulate(World("curved", 0), "epsilon-greedy", count)
-    table = pd.DataFrame(logged.users, columns=FEATURES)
-    table["item"] = np.array(ITEMS)[logged.shown]
-    table.assign(click=logged.click, propensity=logged.propensity).to_csv(path, index=False)
-
-
-def _time_fit(path: Path) -> tuple[float, float]:
-    started = time.process_time()
-    policy = fit(path, path.with_suffix(""), wandb={"mode": "disabled"}).policy
-    seconds = time.process_time() - started
-    world = World("curved", 0)
-    return seconds, world.share_of_best(value_of_ours(world, policy))
-
-
-def scale(folder: Path) -> None:
-    """From a CSV that has not been parsed yet, to the policy and its verdict."""
-    rows = []
-    for count in (250_000, 1_000_000):
-        path = folder / f"{count}.csv"
-        in_new_process(_write_table, path, count)
-        (seconds, share), peak = in_new_process(_time_fit, path)
-        rows.append([f"{count:,}", f"{seconds:.0f}", f"{peak:,.0f}", f"{share:.0f}"])
-    print_table(["Events", "CPU seconds", "Peak MB", "Percent of the way"], rows)
-
-
 def main() -> None:
     logging.getLogger("lightning_bandits").setLevel(logging.ERROR)
-    parts = {"scale": scale, "quality": quality}
     with tempfile.TemporaryDirectory() as folder:
         os.environ["LIGHTNING_BANDITS_CACHE"] = folder
-        for name in sys.argv[1:] or parts:
-            parts[name](Path(folder))
+        quality(Path(folder))
 
 
 if __name__ == "__main__":
