@@ -386,11 +386,12 @@ def print_coverage() -> None:
     def row(name: str, old_rates: np.ndarray, length: int, nu: float | None) -> list[object]:
         runs = [coverage_verdict(old_rates, rates, length, nu, seed) for seed in SEEDS]
         served, new, verdicts = zip(*runs, strict=True)
-        counts = [verdicts.count("better"), verdicts.count("worse")]
+        counts = map(verdicts.count, ("better", "unclear", "unsupported", "worse"))
         return [name, f"{length:,}", f"{np.mean(served):.1f}", f"{np.mean(new):.1f}", *counts]
 
     header = ["The old model", "Requests", "Served, %", "The new one, %"]
-    print_table([*header, f"Better, of {len(SEEDS)}", "Worse"], starmap(row, cases))
+    header += [f"Better, of {len(SEEDS)}", "Unclear", "Unsupported", "Worse"]
+    print_table(header, starmap(row, cases))
 
 
 PARTS: dict[str, Callable[[], None]] = {

@@ -372,8 +372,8 @@ def _effects(old: Tree) -> Tree:
     root[width + 1 - old["features"] :] = old["_root"]
     return {
         "terms": {
-            "context": {"names": names[:1], "centres": [0.0], "reach": [0.0]},
-            "features": {"names": names, "centres": [0.0] * width, "reach": reach},
+            "context": _columns(names[:1], [0.0]),
+            "features": _columns(names, reach),
             "pairs": [(0, place) for place in range(width)],
             "sightings": [],
             "first_item": [],
@@ -402,6 +402,12 @@ def _effects(old: Tree) -> Tree:
         "root": root * math.sqrt(unit),
         "local_variances": torch.tensor([old["spread"]], dtype=torch.float64),
     }
+
+
+def _columns(names: list[Any], reach: list[float]) -> Tree:
+    """Format 2 neither centred its columns nor limited them."""
+    count = len(names)
+    return {"names": names, "centres": [0.0] * count, "reach": reach, "limits": [math.inf] * count}
 
 
 def _item_counts(effects: Tree, history: Tree, time: int) -> Tree:

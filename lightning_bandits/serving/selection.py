@@ -19,8 +19,13 @@ from lightning_bandits.serving.options import Options
 from lightning_bandits.serving.requests import Request
 from lightning_bandits.serving.tracker import DecisionTracker
 
-UNIFORM_SHARE = 0.005
-"""Unless `nu` is set, so many decisions are uniform. The log then covers any other policy."""
+# Unless `nu` is set, some choices are random, so that the log can judge another policy. Each of K
+# candidates gets the first share over K, and each contender also gets the second. A contender is
+# close to the best, or too uncertain to rule out: one that a new model is likely to pick.
+_UNIFORM_SHARE = 0.01
+_CONTENDER_SHARE = 0.1
+_CONTENDER_DEVIATIONS = 4.0
+_FEW_CANDIDATES = 5  # With more, both shares shrink: they would cost as much, and cover less.
 
 # The quadrature gives 0 to a win that takes six deviations, and a log must never hold a 0.
 _SMALLEST_PROPENSITY = 1e-9
@@ -30,7 +35,7 @@ Slates = list[list[int]]
 
 
 class Mixture:
-    """The ways in which requests are answered: by a draw, uniformly, or by the ranker alone.
+    """The ways in which requests are answered: by a draw, at random, or by the ranker alone.
 
     Args:
         scores: Those of all the requests' candidates, one request after another.
@@ -55,37 +60,40 @@ class Mixture:
 
         gaps = self.mean - self.best
         self._ways = [Gaussians(gaps, self.std).within(options.max_gap)]
-        self._shares = [1.0]
+        self._shares = [[1.0]] * len(requests)
+        """For each request, the probability of each way."""
         if explore and options.nu is None:
-            self._add(_uniform(gaps, requests, options.max_gap), UNIFORM_SHARE)
+            self._add_coverage(gaps, requests, scores.small_gap, options.max_gap)
         if explore and scores.ranking is not None:
             ranking = _on_offer(scores.ranking, requests)
-            self._add(Gaussians(ranking, np.zeros(shape)), options.holdout)
+            self._add(Gaussians(ranking, np.zeros(shape)), [options.holdout] * len(requests))
 
     def draw(self, random: np.random.Generator, slate_size: int) -> tuple[Slates, list[bool]]:
         """Return each request's chosen indices, best first, and whether it is in the holdout."""
         requests, count = self.mean.shape
         # One more number picks the way, so a batch draws just what its requests would in turn.
         noise = random.standard_normal((requests, count + (len(self._ways) > 1)))
-        ends = list(accumulate(self._shares))[:-1]
-        ways = [bisect(ends, _STANDARD.cdf(noise.item(row, -1))) for row in range(requests)]
+        ways = [
+            bisect(list(accumulate(shares[:-1])), _STANDARD.cdf(noise.item(row, -1)))
+            for row, shares in enumerate(self._shares)
+        ]
         scores = self._ways[0]
         if any(ways):
             rows = np.arange(requests)
             mean = np.stack([way.mean for way in self._ways])[ways, rows]
             scores = Gaussians(mean, np.stack([way.std for way in self._ways])[ways, rows])
-        is_holdout = [self.has_holdout and way == len(ends) for way in ways]
+        is_holdout = [self.has_holdout and way == len(self._ways) - 1 for way in ways]
         return scores.draw(noise[:, :count], slate_size).tolist(), is_holdout
 
     def propensities(self, row: int, slate: list[int]) -> list[tuple[float, float]]:
         """Return the probability of each position's candidate, and its standard error."""
         first = 0.0
-        for share, way in zip(self._shares, self._ways, strict=True):
+        for share, way in zip(self._shares[row], self._ways, strict=True):
             first += share * way.first_probabilities().item(row, slate[0])
         propensities = [(min(max(first, _SMALLEST_PROPENSITY), 1.0), 0.0)]
         if len(slate) > 1:
             lower = np.zeros((2, len(slate) - 1))
-            for share, way in zip(self._shares, self._ways, strict=True):
+            for share, way in zip(self._shares[row], self._ways, strict=True):
                 lower += share * np.array(way.lower_propensities(slate))
             # Sampling cannot tell smaller ones apart, unless a uniform draw accounts for them.
             least = 1 / SLATE_DRAWS if len(self._ways) == 1 else _SMALLEST_PROPENSITY
@@ -95,16 +103,44 @@ class Mixture:
     def slate_probabilities(self, slate_size: int) -> np.ndarray:
         """Return one request's (positions, K) probabilities."""
         total = np.zeros(1)
-        for share, way in zip(self._shares, self._ways, strict=True):
+        for share, way in zip(self._shares[0], self._ways, strict=True):
             chances = way.first_probabilities()
             if slate_size > 1:
                 chances = np.concatenate([chances, way.lower_probabilities(slate_size)])
             total = total + share * chances
         return total
 
-    def _add(self, way: Gaussians, share: float) -> None:
+    def _add_coverage(
+        self, gaps: np.ndarray, requests: list[Request], small_gap: float, max_gap: float | None
+    ) -> None:
+        """Add a uniform choice among all the candidates, and one among the contenders."""
+        is_contender = gaps >= np.minimum(-_CONTENDER_DEVIATIONS * self.std, -small_gap)
+        if max_gap is None and all(request.mask is None for request in requests):
+            uniform = _all_tied(gaps.shape)
+            offered = [gaps.shape[1]] * len(requests)
+        else:
+            is_allowed = np.isfinite(gaps) if max_gap is None else gaps >= -max_gap
+            uniform = _tied(gaps, is_allowed)
+            is_contender &= is_allowed
+            offered = np.isfinite(gaps).sum(1).tolist()
+        scales = [min(_FEW_CANDIDATES / count, 1.0) for count in offered]
+        self._add(uniform, [_UNIFORM_SHARE * scale for scale in scales])
+
+        if np.count_nonzero(is_contender) > len(requests):
+            rows = zip(scales, is_contender.sum(1).tolist(), offered, strict=True)
+            shares = [
+                _CONTENDER_SHARE * scale * contenders / count if contenders > 1 else 0.0
+                for scale, contenders, count in rows
+            ]
+            self._add(_tied(gaps, is_contender), shares)
+
+    def _add(self, way: Gaussians, shares: list[float]) -> None:
+        """Give a way that share of each request's probability, from the earlier ways'."""
         self._ways.append(way)
-        self._shares = [other * (1 - share) for other in self._shares] + [share]
+        self._shares = [
+            [other * (1 - share) for other in earlier] + [share]
+            for earlier, share in zip(self._shares, shares, strict=True)
+        ]
 
 
 def _on_offer(scores: np.ndarray, requests: list[Request]) -> np.ndarray:
@@ -116,12 +152,9 @@ def _on_offer(scores: np.ndarray, requests: list[Request]) -> np.ndarray:
     return rows
 
 
-def _uniform(gaps: np.ndarray, requests: list[Request], max_gap: float | None) -> Gaussians:
-    """Return scores that tie, but for those of candidates that are too far below the best."""
-    if max_gap is None and all(request.mask is None for request in requests):
-        return _all_tied(gaps.shape)
-    is_near = np.isfinite(gaps) if max_gap is None else gaps >= -max_gap
-    return Gaussians(np.where(is_near, 0.0, gaps), np.zeros(gaps.shape))
+def _tied(gaps: np.ndarray, is_tied: np.ndarray) -> Gaussians:
+    """Return scores under which those candidates tie, and the others follow in order."""
+    return Gaussians(np.where(is_tied, 0.0, gaps), np.zeros(gaps.shape))
 
 
 @lru_cache(maxsize=16)
@@ -191,10 +224,9 @@ def _score_runs(
         run = [request for _, request in pairs]
         rows = slice(starts[key], starts[key] + count * len(run))
         starts[key] = rows.stop
-        mean, std, ranking = scores[key]
-        runs.append(
-            (run, Scores(mean[rows], std[rows], None if ranking is None else ranking[rows]))
-        )
+        mean, std, ranking, small_gap = scores[key]
+        ranking = None if ranking is None else ranking[rows]
+        runs.append((run, Scores(mean[rows], std[rows], ranking, small_gap)))
     return runs
 
 

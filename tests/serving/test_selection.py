@@ -8,7 +8,6 @@ from torch import nn
 
 from lightning_bandits import PlugTS
 from lightning_bandits.serving.gaussians import Gaussians
-from lightning_bandits.serving.selection import UNIFORM_SHARE
 from tests.serving.helpers import ladder, lines
 
 
@@ -113,13 +112,30 @@ def test_a_slate_has_a_probability_for_each_place(model, offer, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("loss", ["logistic", "squared"])
+@pytest.mark.parametrize("count", [5, 20])
+def test_a_runner_up_stays_in_the_log_however_sure_the_agent_is(loss, count):
+    rates = [0.1, 0.08] + [0.01] * (count - 2)
+    items = [{"id": at, "score": rate} for at, rate in enumerate(rates)]
+    agent = PlugTS(loss=loss)
+    for item, rate in zip(items[:3], rates, strict=False):
+        agent.learn([item] * 5000, np.arange(5000) * 37 % 100 < round(100 * rate))
+    mean, std = agent.posterior(items)
+    assert mean[0] - mean[1] > 4 * std[:2].norm()  # A draw would all but never pick it.
+
+    chances = agent.probabilities(items)
+    assert chances[1] == pytest.approx(0.11 * 5 / count**2, rel=0.02)
+    assert chances[2] == pytest.approx(0.01 * 5 / count**2, rel=0.15)
+
+
 @pytest.mark.parametrize("max_gap", [None, 0.5])
 def test_propensities_allow_for_the_holdout_and_the_uniform_share(max_gap):
     items = [{"id": at, "score": score} for at, score in enumerate([0.1, 0.09, 0.08, 0.001, 0.2])]
     mask = [True] * 4 + [False]
     agent = PlugTS(holdout=0.3, max_gap=max_gap, seed=0)
     expected = agent.slate_probabilities(items, 3, mask=mask).numpy()
-    assert expected[0, 3] == pytest.approx(0.0 if max_gap else 0.7 * UNIFORM_SHARE / 4, abs=1e-6)
+    uniform = 0.01 * (1 - 0.1 * 3 / 4)  # Three of the four are contenders.
+    assert expected[0, 3] == pytest.approx(0.0 if max_gap else 0.7 * uniform / 4, abs=1e-6)
 
     singles = agent.select_batch([items] * 20_000, masks=[mask] * 20_000)
     shares = np.bincount([one.action for one in singles], minlength=5) / 20_000

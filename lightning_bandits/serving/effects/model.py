@@ -124,7 +124,9 @@ class Effects:
     def estimate(self, rows: Rows) -> Estimate:
         """Return the posterior of the candidates' scores."""
         numbers = self.index.find(rows.items)
-        context, design = self._encode(rows, numbers)
+        context, features = self.terms.encode(rows)
+        context = self.terms.context.limited(context)
+        design = self._design(numbers, context, self.terms.features.limited(features))
         explained, item_variance = self._explained(numbers, context)
         return _combine(design - explained, item_variance, self._residual_map, self._root)
 
@@ -152,6 +154,8 @@ class Effects:
                 columns = terms.columns_of(key, values.shape[1])
                 if columns is not None:
                     centred = values - torch.from_numpy(terms.centres[columns])
+                    limits = torch.from_numpy(terms.features.limits[columns])
+                    centred = centred.minimum(limits).maximum(-limits)
                     design = design + centred @ identity[1:][columns]
             unexplained = design * scales[indices] - explained[indices]
             return _combine(unexplained, variances[indices], residual_map, root)
@@ -162,7 +166,7 @@ class Effects:
         """Return what each position in a slate adds to a score, compared with the first."""
         count = len(positions)
         rows = Rows([None] * count, np.zeros(count), positions=positions)
-        _, design = self._encode(rows, np.zeros(count, int))
+        design = self._design(np.zeros(count, int), *self.terms.encode(rows))
         return -design[:, 2:] @ self._residual_map[2:]
 
     def learn(self, rows: Rows, rewards: np.ndarray) -> None:
@@ -320,21 +324,13 @@ class Effects:
         self._evidence = tables["evidence"]
         self._notes = tables["notes"]
 
-    def _encode(
-        self, rows: Rows, numbers: np.ndarray, learning: bool = False
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the rows' c, and their (0, x)."""
-        terms = self.terms
-        context, features = terms.encode(rows, learning)
-        if learning:
-            terms.context.note_reach(context)
-            terms.features.note_reach(features)
-            self._widen()
+    def _design(self, numbers: np.ndarray, context: np.ndarray, features: np.ndarray) -> np.ndarray:
+        """Return the rows' (0, x), given their c and f."""
         design = np.zeros((len(context), len(self._system)))
-        design[:, 1:] = terms.shared(context, features)
-        if terms.has_plain_features:
+        design[:, 1:] = self.terms.shared(context, features)
+        if self.terms.has_plain_features:
             design *= self._term_scales(numbers)
-        return context, design
+        return design
 
     def _widen(self) -> None:
         """Make room for new columns. Their priors are set at the end of the block."""
@@ -369,7 +365,12 @@ class Effects:
     def _prepare(self, rows: Rows, learning: bool = True) -> tuple[np.ndarray, ...]:
         """Return the rows' item numbers, c and (0, x), with those items' sums up to date."""
         numbers = self._register(rows.items)
-        context, design = self._encode(rows, numbers, learning)
+        context, features = self.terms.encode(rows, learning)
+        if learning:
+            self.terms.context.note_reach(context)
+            self.terms.features.note_reach(features)
+            self._widen()
+        design = self._design(numbers, context, features)
         fresh = set(numbers.tolist()) - self._touched
         self._touched |= fresh
         stale = [at for at in fresh if self._notes.item(at, _REWARDS_THEN) < self._block_start]
@@ -443,6 +444,8 @@ class Effects:
         self.priors.estimate_shared(self.terms, *self._solve(), self.noise)
         self.priors.estimate_local(self.terms, self._total_evidence)
         self._local_variances = self.priors.local(self.terms)
+        self.terms.context.update_limits()
+        self.terms.features.update_limits()
 
         touched = np.array(sorted(self._touched), int)
         self._follow_changes(touched)

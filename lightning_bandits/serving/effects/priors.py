@@ -20,8 +20,8 @@ from lightning_bandits.serving.effects.terms import (
 )
 
 # The first guesses.
-_ITEM = 0.3
-_ITEM_IN_SEGMENT = 0.05
+_ITEM = 0.6
+_ITEM_IN_SEGMENT = 0.04
 _FEATURE = 0.1
 _CROSS = 0.1
 _OWN_FEATURES = {CONSTANT: 0.25, OUTPUT: 0.05, AGE: 0.05, HEAD: 0.25}

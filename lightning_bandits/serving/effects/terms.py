@@ -40,6 +40,8 @@ _SIGHTING_PERIOD = 160
 _MOST_WAITING_LEVELS = 10_000
 _POSITION_GROUP_ENDS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 20, 40])
 _LINEAR_RANGE = 3.0
+# A slope that was learned from nearly equal values says nothing about a distant one.
+_EXTRAPOLATION = 2.0
 _LARGEST_NUMBER = 1e300
 
 
@@ -80,6 +82,8 @@ class Columns:
         self.family_of = [0]
         self.reach = [0.0]
         """For each family of numbers, the largest squared length that it has had in a row."""
+        self.limits = np.array([math.inf])
+        """How far from its centre a number counts in a prediction. Levels have no limit."""
         self._membership = np.ones((1, 1))
 
     def __len__(self) -> int:
@@ -93,6 +97,7 @@ class Columns:
             self.reach.append(0.0)
         self.family_of.append(family)
         self.centres.append(centre)
+        self.limits = np.append(self.limits, math.inf)
         return self.places.setdefault(name, len(self.places))
 
     def note_reach(self, values: np.ndarray) -> None:
@@ -104,6 +109,20 @@ class Columns:
         for lengths in (np.square(values) @ self._membership).tolist():
             self.reach = list(map(max, self.reach, lengths))
 
+    def update_limits(self) -> None:
+        """Let the limits follow the reach. Call this only when the slopes' priors follow it too."""
+        limits = [math.inf] * len(self.reach)
+        for (_, is_numbers), family in self.families.items():
+            if is_numbers:
+                limits[family] = _EXTRAPOLATION * math.sqrt(self.reach[family])
+        self.limits = np.array(limits)[self.family_of]
+
+    def limited(self, values: np.ndarray) -> np.ndarray:
+        """Return (K, columns) values, moved to within the limits."""
+        if len(self.places) == 1:
+            return values
+        return np.maximum(np.minimum(values, self.limits), -self.limits)
+
     def inverse_scales(self) -> np.ndarray:
         """Return, for each column, one over its family's typical squared length, or else 0."""
         scales = [1.0] * len(self.reach)
@@ -113,12 +132,18 @@ class Columns:
         return np.array(scales)[self.family_of]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"names": list(self.places), "centres": self.centres[:], "reach": self.reach[:]}
+        return {
+            "names": list(self.places),
+            "centres": self.centres[:],
+            "reach": self.reach[:],
+            "limits": self.limits.tolist(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, centre in zip(state["names"][1:], state["centres"][1:], strict=True):
             self.add(tuple(name), centre)
         self.reach = list(state["reach"])
+        self.limits = np.array(state["limits"])
 
 
 class Terms:

@@ -39,6 +39,8 @@ class Scores(NamedTuple):
     std: np.ndarray
     ranking: np.ndarray | None
     """The ranker's own scores, if there is a holdout."""
+    small_gap: float = 0.0
+    """Showing a candidate whose mean is this close to the best costs little."""
 
 
 class BaseLearner(ABC):

@@ -25,12 +25,14 @@ from lightning_bandits.serving.rankers.model import ModelRanker
 from lightning_bandits.serving.requests import Request, by_name
 
 # These were chosen on other seeds than the benchmarks report.
-_EXPLORATION = 0.3
-_WORTH_LEARNING = 3.0
+_EXPLORATION = 0.15
+_WORTH_LEARNING = 4.0
 """An item is hardly explored unless its offers could shrink its variance by about this factor."""
 _HORIZON = 5000  # Items are expected to stay on offer for this many more rewards.
 _FIRST_OFFERS = 5  # A new item is taken to have had this many offers,
 _FIRST_AGE = 200  # in this many rewards.
+_SMALL_LOGIT_GAP = 0.5
+_SMALL_GAP = 0.125  # deviations of the noise. At a click rate of 7%, that is the same gap.
 
 # One absurd input would outweigh every other row in the sums, so rows beyond these are skipped.
 _LARGEST_SCORE_RATIO = 1e3  # to the largest reward so far, or to 1
@@ -159,7 +161,8 @@ class EffectsLearner(BaseLearner):
             # A policy's own doubt about an item fades as the item's rewards come in.
             variance += own_variance * (estimate.item_variance / self.effects.item_prior).clip(0, 1)
         ranking = self.ranker.ranking(requests, rows) if self.options.holdout else None
-        return Scores(mean, np.sqrt(variance), ranking)
+        gap = _SMALL_LOGIT_GAP if self._logistic else _SMALL_GAP * math.sqrt(self.effects.noise)
+        return Scores(mean, np.sqrt(variance), ranking, gap)
 
     def _mean_and_variance(
         self, outputs: Any, estimate: Estimate, item_counts: Any, ages: Any, xp: Any

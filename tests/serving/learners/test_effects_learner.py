@@ -171,7 +171,7 @@ def test_rewards_without_noise_are_learned_and_a_later_item_is_still_tried(seed)
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("key", ["score", "price"])
-def test_a_slope_that_was_learned_from_nearly_equal_values_does_no_lasting_harm(key, seed):
+def test_a_slope_that_was_learned_from_nearly_equal_values_does_no_harm(key, seed):
     rates = {"a": 0.3, "b": 0.3, "c": 0.01, "d": 0.01}
     values = {"a": 0.3, "b": 0.30001, "c": 0.01, "d": 0.6}
     agent = PlugTS(seed=seed)
@@ -185,7 +185,15 @@ def test_a_slope_that_was_learned_from_nearly_equal_values_does_no_lasting_harm(
             agent.observe_batch([one.id for one in made], random.random(50) < shown)
         return shown.mean()
 
+    def assert_no_runaway():
+        mean, std = agent.posterior([{"id": name, key: value} for name, value in values.items()])
+        assert mean.max() - mean.min() < 6
+        assert std.max() < 3
+
     serve("ab", 2)
+    assert_no_runaway()
+    agent.learn([{"id": "d", key: values["d"]}], [0])  # The slope lags behind this wider range.
+    assert_no_runaway()
     assert serve("abcd", 20) > 0.27
     mean, _ = agent.posterior([{"id": name, key: values[name]} for name in "ab"])
     assert mean.max().sigmoid().item() == pytest.approx(0.3, abs=0.07)
