@@ -414,9 +414,8 @@ class PlugTS:
             The (K,) means and the (K,) deviations. Under the logistic loss they are of logits.
         """
         worker = self._worker.caught_up(is_looking=True)
-        mean, std, _ = worker.learner.scores(
-            [worker.read_request(candidates, None, items, context)]
-        )
+        request = worker.read_request(candidates, None, items, context)
+        mean, std, *_ = worker.learner.scores([request])
         dtype = torch.promote_types(worker.learner.ranker.float_dtype, torch.float32)
         return torch.tensor(mean, dtype=dtype), torch.tensor(std, dtype=dtype)
 

@@ -12,7 +12,7 @@ from tests.serving.helpers import lines
 ITEMS = [{"id": "a"}, {"id": "b"}]
 
 
-@pytest.mark.parametrize("order", itertools.permutations([0, "1", "two"]))
+@pytest.mark.parametrize("order", list(itertools.permutations([0, "1", "two"])))
 def test_erasing_lines_in_any_order_leaves_plain_json_lines(order, tmp_path):
     path = tmp_path / "log.jsonl"
     agent, left = PlugTS(log=path), [0, "1", "two"]
