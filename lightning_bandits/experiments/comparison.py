@@ -209,8 +209,8 @@ class _CellRunner:
         if rounds < data.stream.stop:
             (folder / run_folder.SUMMARY).unlink()
             raise BanditError(f"A callback or a time limit ended it at round {rounds:,}.")
-        one_line = " ".join(run_folder.describe(outcome.summary).split())
-        _log.info(for_terminal(one_line))
+        lines = run_folder.describe(outcome.summary).splitlines()
+        _log.info(for_terminal("; ".join(" ".join(line.split()) for line in lines)))
 
     def _run_trials(self, cell: Cell, changes: Tree, is_forced: bool) -> list[Trial]:
         """Return a trial for each grid point. Each is saved at once, so a restart repeats none."""

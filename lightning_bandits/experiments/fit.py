@@ -178,7 +178,10 @@ def _count_training_events(log: ClickLog, holdout: float | None) -> int:
     if holdout is not None:
         held_out = round(holdout * len(log))
     elif log.uniform is None:
-        _log.info("A verdict needs every event's propensity, so no event is held out for one.")
+        _log.info(
+            "The log does not give every event's propensity, so there will be no verdict. "
+            "All its events are used for training."
+        )
         held_out = 0
     elif _is_grouped(log):
         _log.info(

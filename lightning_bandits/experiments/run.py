@@ -171,10 +171,7 @@ def prepare(
 
     data.show_notes()
     if data.rounds and stream.stop < data.rounds:
-        _log.info(
-            f"The data has {stream.stop:,} rounds, fewer than {data.rounds:,}, so it is played "
-            "once."
-        )
+        _log.info(f"The data has only {stream.stop:,} rounds, and each is played once.")
     copies = copy.deepcopy(parts or {})
     return trainer, BanditModule(settings, settings.seed_list, dtype, share, **copies)
 

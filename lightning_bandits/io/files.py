@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 import re
 import threading
@@ -12,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning_bandits.errors import BanditError
+
+_log = logging.getLogger(__name__)
 
 RUNS = Path("runs")
 # A writer may be on another machine, so only time tells that it has died.
@@ -87,6 +90,8 @@ def claim_folder(wanted: Path | None, name: str) -> Path:
                 f"Cannot write to the output folder {folder}: {error.strerror}. "
                 "Choose another --output_dir."
             ) from error
+    if wanted and folder != base:
+        _log.warning("%s is not empty, so it is left as it is. Writing to %s.", base, folder)
     return folder
 
 

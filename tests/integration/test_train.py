@@ -85,6 +85,7 @@ def test_a_run_repeats_from_its_config_and_never_overwrites_another(cli):
     before = (first / "summary.json").read_bytes()
     cli("train --config out/config.yaml --output_dir out")
     assert cli.folder() == Path("out-2") and (first / "summary.json").read_bytes() == before
+    assert "out is not empty" in cli.err
     assert results(first).equals(results(cli.folder()))
     assert not results(first).action.equals(results(cli.train("--nu 0.5 --seed 5")).action)
 

@@ -85,7 +85,7 @@ def test_a_run_that_goes_on_in_its_folder_continues_and_sends_no_round_twice(ser
     assert [rounds(run) for run in server.runs.values()] == [[20, 40, 60], [80]]
 
 
-def test_a_comparison_sends_its_cells_table_and_plots(server, cli):
+def test_a_comparison_sends_its_cells_table_and_plots(server, cli, caplog):
     cli(COMPARE)
     runs = list(server.runs.values())
     assert [run.facts["jobType"] for run in runs] == ["cell", "cell", "comparison"]
@@ -93,10 +93,10 @@ def test_a_comparison_sends_its_cells_table_and_plots(server, cli):
     table = json.loads(server.files[f"{runs[-1].id}/{summary['comparison/table']['path']}"])
     sent = pd.DataFrame(table["data"], columns=table["columns"])
     assert sent["mean"].tolist() == pd.read_csv("out/table.csv")["mean"].tolist()
-    plots = [
-        server.files[f"{runs[-1].id}/{name}"] for name in summary["comparison/plots"]["filenames"]
-    ]
-    assert plots and all(plot.startswith(b"\x89PNG") for plot in plots)
+    for key in ("comparison/plots", "comparison/curves"):
+        plots = [server.files[f"{runs[-1].id}/{name}"] for name in summary[key]["filenames"]]
+        assert plots and all(plot.startswith(b"\x89PNG") for plot in plots)
+    assert "sizes do not match" not in caplog.text
 
 
 def test_a_trial_joins_its_sweep(trial, server, cli):

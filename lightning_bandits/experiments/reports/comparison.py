@@ -232,10 +232,13 @@ def log_comparison(
     with wandb_run.surviving():
         table = pd.read_csv(folder / _CELLS_CSV, converters=dict.fromkeys(_TEXT_COLUMNS, str))
         wandb_run.log_table("comparison/table", dataframe=table)
-        images = [*sorted(folder.glob("figures/*.png")), *sorted(folder.glob("*.png"))]
+        images = sorted(folder.glob("*.png"))
         if images:
             captions = [image.stem for image in images]
             wandb_run.log_image("comparison/plots", list(map(str, images)), caption=captions)
+        # W&B shows the images under one key at one size, and each figure has its own.
+        for figure in sorted(folder.glob("figures/*.png")):
+            wandb_run.log_image(f"comparison/{figure.stem}", [str(figure)])
         if any(result.trials for result in results):
             wandb_run.log_table("comparison/tuning", dataframe=_trials_table(results))
         failed = sum(result.error is not None for result in results)
