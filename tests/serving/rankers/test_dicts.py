@@ -128,8 +128,14 @@ def test_a_tables_policy_starts_as_itself_takes_new_items_and_learns_on(tmp_path
     agent = PlugTS.load("run/policy.pt", seed=0, store="sqlite:///bandit.db")
     plans, user = [{"id": "free"}, {"id": "gold"}], {"age": 70}
     mean, _ = load_policy("run/policy.pt").posterior(plans, user)
-    assert agent.posterior(plans, context=user)[0].tolist() == pytest.approx(mean)
-    assert agent.probabilities(plans, context=user)[1] > 0.9
+    (free, gold), std = agent.posterior(plans, context=user)
+    assert [free, gold] == pytest.approx(mean)
+    # Gold wins nine draws in ten. Free is still a contender, so 1% and then 10% are at random.
+    wins = torch.special.ndtr((gold - free) / std.norm()).item()
+    assert wins > 0.9
+    drawn = 0.99 * 0.9
+    chance = drawn * wins + (1 - drawn) / 2
+    assert agent.probabilities(plans, context=user)[1].item() == pytest.approx(chance, abs=1e-4)
 
     plans.append({"id": "platinum"})
     for _ in range(30):
