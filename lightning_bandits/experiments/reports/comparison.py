@@ -236,7 +236,7 @@ def log_comparison(
         if images:
             captions = [image.stem for image in images]
             wandb_run.log_image("comparison/plots", list(map(str, images)), caption=captions)
-        # W&B shows the images under one key at one size, and each figure has its own.
+        # Images that share a W&B key must share a size, and these figures do not.
         for figure in sorted(folder.glob("figures/*.png")):
             wandb_run.log_image(f"comparison/{figure.stem}", [str(figure)])
         if any(result.trials for result in results):

@@ -31,8 +31,10 @@ _WORTH_LEARNING = 4.0
 _HORIZON = 5000  # Items are expected to stay on offer for this many more rewards.
 _FIRST_OFFERS = 5  # A new item is taken to have had this many offers,
 _FIRST_AGE = 200  # in this many rewards.
+
+# A candidate this close to the best is cheap to show. The two gaps agree at a click rate of 7%.
 _SMALL_LOGIT_GAP = 0.5
-_SMALL_GAP = 0.125  # deviations of the noise. At a click rate of 7%, that is the same gap.
+_SMALL_REWARD_GAP = 0.125  # In standard deviations of the rewards' noise.
 
 # One absurd input would outweigh every other row in the sums, so rows beyond these are skipped.
 _LARGEST_SCORE_RATIO = 1e3  # to the largest reward so far, or to 1
@@ -161,8 +163,11 @@ class EffectsLearner(BaseLearner):
             # A policy's own doubt about an item fades as the item's rewards come in.
             variance += own_variance * (estimate.item_variance / self.effects.item_prior).clip(0, 1)
         ranking = self.ranker.ranking(requests, rows) if self.options.holdout else None
-        gap = _SMALL_LOGIT_GAP if self._logistic else _SMALL_GAP * math.sqrt(self.effects.noise)
-        return Scores(mean, np.sqrt(variance), ranking, gap)
+        if self._logistic:
+            small_gap = _SMALL_LOGIT_GAP
+        else:
+            small_gap = _SMALL_REWARD_GAP * math.sqrt(self.effects.noise)
+        return Scores(mean, np.sqrt(variance), ranking, small_gap)
 
     def _mean_and_variance(
         self, outputs: Any, estimate: Estimate, item_counts: Any, ages: Any, xp: Any
